@@ -1,0 +1,85 @@
+"""Writes a model's graphs and self-test, keeping only the precisions that pass the parity check."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from macs_deploy.core.errors import require
+from macs_deploy.core.intensity import measure_levels, normalise
+from macs_deploy.core.model import SELF_TEST, Manifest, write_arrays
+from macs_deploy.core.phantom import phantom
+from macs_deploy.core.progress import log
+from macs_deploy.core.runner import (
+    PIXELS,
+    PROBABILITY,
+    UNCHECKED,
+    OpenRunner,
+    disagreement,
+    run_image,
+)
+from macs_deploy.core.threads import ordered_map, usable_cores
+from macs_deploy.core.types import Array, Bytes
+from macs_export.graphs import quantise, trace
+from macs_export.parity import measure_parity, passes
+from macs_training.crops import Example
+
+SELF_TEST_SHAPE = (1, 192, 256)
+
+
+def build_graphs(
+    folder: Path,
+    manifest: Manifest,
+    module: nn.Module,
+    precisions: Sequence[str],
+    calibration: Sequence[Bytes],
+    windows: Sequence[Example | Bytes],
+    open_runner: OpenRunner,
+) -> None:
+    """Fills in the manifest's outputs and parity. `windows` are real tissue to check on.
+
+    Where they have no labels, PyTorch's own probabilities stand in for the truth.
+    """
+
+    @torch.no_grad()
+    def reference(pixels: Bytes) -> dict[str, Array]:
+        return {name: value.numpy() for name, value in module(torch.tensor(pixels)).items()}
+
+    raw = phantom(SELF_TEST_SHAPE)[0][0]
+    test = normalise(raw, measure_levels(raw.ravel()))
+    graph = trace(module, test)
+    manifest.outputs = [output.name for output in graph.graph.output]
+    answers = run_image(reference, test)
+    answers = {name: value for name, value in answers.items() if name not in UNCHECKED}
+    write_arrays(folder / SELF_TEST, {PIXELS: test, **answers})
+
+    greys = [window.grey if isinstance(window, Example) else window for window in windows]
+    expected = [run_image(reference, grey) for grey in greys]
+    truths = [
+        w if isinstance(w, Example) else Example.soft(w, outputs[PROBABILITY])
+        for w, outputs in zip(windows, expected, strict=True)
+    ]
+    for precision in sorted(precisions):  # float32 first.
+        path = folder / f"{precision}.onnx"
+        path.write_bytes(
+            (quantise(graph, calibration) if precision == "int8" else graph).SerializeToString()
+        )
+        runner = open_runner(path, list(answers), usable_cores())
+        results = list(ordered_map(lambda g: run_image(runner, g), greys, usable_cores()))  # noqa: B023
+        parity = measure_parity(results, expected, truths, precision)
+        error = disagreement(run_image(runner, test), answers)
+        manifest.parity.pop(precision, None)
+        manifest.refused.pop(precision, None)
+        # Rounding alone can reorder the patches of a model whose scores are all but equal.
+        if error <= parity.tolerance and (passes(parity) or precision == "float32"):
+            manifest.parity[precision] = parity
+            continue
+        figures = (
+            f"Spearman {parity.spearman:.4f}, Dice differs by {parity.dice_difference:.4f}, "
+            f"self-test error {error:.3g}"
+        )
+        require(precision != "float32", f"The float32 graph differs from its network: {figures}.")
+        log.info("%s failed the parity check (%s), so it is not offered.", precision, figures)
+        manifest.refused[precision] = parity
+        path.unlink()

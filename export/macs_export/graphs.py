@@ -1,0 +1,71 @@
+"""Tracing a module to ONNX, and quantising the result."""
+
+import io
+import logging
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from macs_deploy.core.runner import PIXELS
+from macs_deploy.core.types import Bytes
+
+# Newer versions of either are refused by ONNX Runtime.
+OPSET = 19
+IR_VERSION = 10
+
+
+def trace(module: nn.Module, example: Bytes) -> onnx.ModelProto:
+    """A graph that takes any batch size, height and width."""
+    pixels = torch.tensor(example)[None, None]
+    with torch.no_grad():
+        outputs = list(module.eval()(pixels))
+    axes = {name: {0: "n", 2: f"{name}_height", 3: f"{name}_width"} for name in [PIXELS, *outputs]}
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        # The TorchScript exporter is deprecated, but takes a tenth of its successor's time.
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            module,
+            (pixels,),
+            buffer,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=[PIXELS],
+            output_names=outputs,
+            dynamic_axes=axes,
+        )
+    graph = onnx.load_from_string(buffer.getvalue())
+    graph.ir_version = IR_VERSION
+    return graph
+
+
+def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.ModelProto:
+    """int8 for the body of each network. Last layers and everything after them stay float32."""
+    import nncf
+    from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters, OverflowFix
+
+    nncf.set_log_level(logging.ERROR)
+    floats, after = [], set[str]()
+    for node in graph.graph.node:
+        is_head = any(name in node.name for name in ("/head", "/laplace", "/descriptor"))
+        if is_head or after.intersection(node.input):
+            floats.append(node.name)
+            after.update(node.output)
+        elif node.op_type in ("Sub", "Div", "Mul", "AveragePool"):
+            floats.append(node.name)
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings():  # NNCF draws progress bars.
+        warnings.simplefilter("ignore")
+        quantised: onnx.ModelProto = nncf.quantize(
+            graph,
+            nncf.Dataset([{PIXELS: np.ascontiguousarray(g)[None, None]} for g in calibration]),
+            subset_size=len(calibration),
+            ignored_scope=nncf.IgnoredScope(names=floats, validate=False),
+            # Without VNNI, products of 8-bit weights overflow their 16-bit sums. 7 bits cannot.
+            advanced_parameters=AdvancedQuantizationParameters(overflow_fix=OverflowFix.ENABLE),
+        )
+    return quantised

@@ -1,0 +1,51 @@
+"""Does a graph rank patches and draw membranes as PyTorch does in float32?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.stats import rankdata
+
+from macs_deploy.core.grid import pool_sum
+from macs_deploy.core.model import Parity
+from macs_deploy.core.runner import ENTROPY, POOL_PX, PROBABILITY, VARIANCE
+from macs_deploy.core.sampling import GRID_PX
+from macs_deploy.core.types import Array
+from macs_training.crops import Example
+from macs_training.windows import dice
+
+MIN_SPEARMAN = 0.99
+MAX_DICE_DIFFERENCE = 0.003
+TOLERANCE = {"float32": 0.002, "int8": 0.08}
+
+Outputs = dict[str, Array]
+
+
+def measure_parity(
+    results: Sequence[Outputs],
+    expected: Sequence[Outputs],
+    windows: Sequence[Example],
+    precision: str,
+) -> Parity:
+    ours, theirs = (rankdata(_patch_scores(outputs)) for outputs in (results, expected))
+    same = np.array_equal(ours, theirs)
+    with np.errstate(invalid="ignore"):
+        spearman = 1.0 if same else np.nan_to_num(np.corrcoef(ours, theirs)[0, 1])
+    a, b = (
+        dice([o[PROBABILITY] > 127 for o in outputs], windows) for outputs in (results, expected)
+    )
+    return Parity(
+        tolerance=TOLERANCE[precision],
+        spearman=round(float(spearman), 5),
+        dice_difference=round(abs(a - b), 5),
+        patches=len(ours),
+    )
+
+
+def passes(parity: Parity) -> bool:
+    return parity.spearman >= MIN_SPEARMAN and parity.dice_difference <= MAX_DICE_DIFFERENCE
+
+
+def _patch_scores(outputs: Sequence[Outputs]) -> Array:
+    """Of 64 px patches: smaller ones than any queue's, and so the harder test."""
+    maps = (o[ENTROPY] + o.get(VARIANCE, 0.0) / 2 for o in outputs)
+    return np.concatenate([pool_sum(u, GRID_PX // POOL_PX).ravel() for u in maps])

@@ -1,0 +1,3 @@
+from macs_deploy.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One function per command. Only this layer knows training, export and serving together."""

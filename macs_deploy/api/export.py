@@ -1,0 +1,64 @@
+"""`export`: rebuild a model's graphs."""
+
+import shutil
+
+from macs_deploy.api.models import CALIBRATION_WINDOWS, PARITY_WINDOWS
+from macs_deploy.core.errors import require, require_choice
+from macs_deploy.core.feed import open_feed
+from macs_deploy.core.model import PRECISIONS, Model, PathLike, open_model, seal
+from macs_deploy.core.phantom import phantom
+from macs_deploy.core.sampling import sample_tissue
+from macs_deploy.core.staging import job_key, staged
+from macs_deploy.core.volumes import VolumeLike
+from macs_export.build import build_graphs
+from macs_export.fused import Fused
+from macs_serving.runtimes import open_runner
+from macs_training.weights import load_weights
+
+
+def export(
+    model: PathLike | Model,
+    *,
+    precision: str = "auto",
+    sample: VolumeLike = None,
+    pixel_size: float | None = None,
+    membranes: str = "auto",
+) -> Model:
+    """Trace the weights again. int8 is calibrated, and parity checked, on the tissue of `sample`.
+
+    Without a sample only float32 is rebuilt, and an intact int8 graph stays as it is.
+    """
+    require_choice("--precision", precision, ("auto", *PRECISIONS))
+    require(
+        sample is not None or precision != "int8",
+        "int8 needs tissue to calibrate on: give --sample VOLUME.",
+    )
+    source = open_model(model)
+    manifest = source.manifest.model_copy(deep=True)
+    module = Fused(*load_weights(source))
+    precisions = ["float32"] if sample is None or precision == "float32" else list(PRECISIONS)
+    if sample is None:
+        sample, pixel_size = phantom((2, 256, 256))[0], None
+    feed = open_feed(sample, manifest, pixel_size, membranes)
+    greys = sample_tissue(feed, CALIBRATION_WINDOWS + PARITY_WINDOWS, 256)
+    with staged(source.path, job_key("export"), replace=True) as stage:
+        shutil.copytree(source.path, stage.path, dirs_exist_ok=True)
+        rebuilt = {"self-test.safetensors", *(f"{name}.onnx" for name in precisions)}
+        for name in manifest.files.keys() - rebuilt:  # Sealing must not vouch for a damaged file.
+            source.file(name)
+        calibration = greys[:CALIBRATION_WINDOWS]
+        build_graphs(
+            stage.path,
+            manifest,
+            module,
+            precisions,
+            calibration,
+            greys[-PARITY_WINDOWS:],
+            open_runner,
+        )
+        require(
+            precision in ("auto", *manifest.parity),
+            f"{precision} failed the parity check; nothing was changed.",
+        )
+        seal(stage.path, manifest)
+    return open_model(source.path)

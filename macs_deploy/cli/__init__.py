@@ -1,0 +1,46 @@
+"""The command line. A command parses its arguments, calls one API function and prints."""
+
+import json
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import macs_deploy
+from macs_deploy.cli import models, volumes
+from macs_deploy.core.progress import log
+
+USER_ERROR = 2
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(volumes.app)
+app.add_typer(models.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"macs-deploy {macs_deploy.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Membrane maps for electron microscopy, and the patches most worth annotating."""
+
+
+def main() -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app(prog_name="macs-deploy")
+    except (macs_deploy.MacsError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": str(error)}))
+        sys.exit(USER_ERROR)

@@ -1,0 +1,58 @@
+"""How commands call the API and print what comes back."""
+
+import json
+from typing import Any
+
+import typer
+
+import macs_deploy
+
+PARTLY_FAILED = 3
+
+
+def call(name: str, arguments: dict[str, Any]) -> Any:
+    """Pass a command's arguments on, by name, to the function of the same name."""
+    given = {key: value for key, value in arguments.items() if key != "json" and value is not None}
+    return getattr(macs_deploy, name)(**given)
+
+
+def show(facts: dict[str, Any], as_json: bool, text: str | None = None) -> None:
+    print(json.dumps(facts) if as_json else text or "\n".join(_lines(facts)))
+
+
+def show_run(run: Any, as_json: bool) -> None:
+    record, seconds = run.record, run.record.timings["total_s"]
+    text = (
+        f"Queued {len(run.queue)} patches in {run.path}\n"
+        f"({record.runtime} {record.precision} on {record.device}, {seconds:.1f} s)\n"
+        f"Open {run.path / 'report.html'}"
+    )
+    show(run.summary(), as_json, text)
+    if record.failed:
+        raise typer.Exit(PARTLY_FAILED)
+
+
+def show_model(model: Any, as_json: bool) -> None:
+    manifest = model.manifest
+    facts = {"model": str(model.path), **manifest.model_dump(mode="json", exclude={"files", "job"})}
+    head = f"Wrote {model.path}: {manifest.architecture}, in {' and '.join(manifest.parity)}"
+    show(facts, as_json, "\n".join([head, *_lines(manifest.training, "  ")]))
+
+
+def _lines(facts: dict[str, Any], indent: str = "") -> list[str]:
+    width = max(map(len, facts), default=0) + 2
+    lines = []
+    for name, value in facts.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = {str(number): item for number, item in enumerate(value, 1)}
+        if isinstance(value, dict):
+            lines += [f"{indent}{name}", *_lines(value, indent + "  ")] if value else []
+        elif value != []:
+            lines.append(f"{indent}{name:{width}}{_text(value)}")
+    return lines
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_text, value))
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""What every stage shares: boxes, volumes, intensities, the model folder and errors."""

@@ -1,0 +1,154 @@
+"""The model folder: its manifest, and the files that the manifest vouches for."""
+
+import hashlib
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import safetensors.numpy
+from pydantic import BaseModel, PositiveFloat, PositiveInt
+
+from macs_deploy.core.errors import explained, require
+from macs_deploy.core.grid import nearest_power_of_two
+from macs_deploy.core.types import Array
+
+SHIPPED = Path(__file__).parents[1] / "models"
+DEFAULT_MODEL = "general"
+PRECISIONS = ("int8", "float32")
+"""Fastest first."""
+MAX_RESAMPLING = 16
+
+MANIFEST = "model.json"
+WEIGHTS = "weights.safetensors"
+SELF_TEST = "self-test.safetensors"
+EMBEDDINGS = "embeddings.safetensors"
+
+PathLike = str | os.PathLike[str]
+
+
+class Versioned(BaseModel):
+    format_version: int = 1
+
+
+V = TypeVar("V", bound=Versioned)
+
+
+def read_versioned(kind: type[V], path: Path) -> V:
+    with explained(f"{path} is damaged"):
+        fields = json.loads(path.read_bytes())
+        require(
+            fields["format_version"] <= kind.model_fields["format_version"].default,
+            f"{path} was written by a newer macs-deploy. Upgrade to read it.",
+        )
+        return kind.model_validate(fields)
+
+
+class Parity(BaseModel):
+    """One precision's graph against PyTorch float32."""
+
+    tolerance: float
+    """The largest `disagreement` that a runtime may show, in the self-test or a spot check."""
+    spearman: float
+    dice_difference: float
+    patches: int
+
+
+class TrainingData(BaseModel):
+    name: str
+    pixels: int
+    pixel_size_nm: float | None = None
+    terms: str | None = None
+
+
+class Manifest(Versioned):
+    name: str
+    kind: Literal["source", "import", "ensemble", "student"]
+    architecture: str
+    width: int | None = None
+    pixel_size_nm: PositiveFloat | None = None
+    pixel_size_range_nm: tuple[PositiveFloat, PositiveFloat] | None = None
+    halo_px: int = 0
+    stride_px: PositiveInt = 16
+    block_px: PositiveInt = 1024
+    """The side of the largest block whose activations fit a thread's share of memory."""
+    outputs: list[str] = []
+    """The graph's outputs. Without `variance`, the model scores by entropy."""
+    parents: list[str] = []
+    training_data: list[TrainingData] = []
+    training: dict[str, Any] = {}
+    parity: dict[str, Parity] = {}
+    """The precisions on offer."""
+    refused: dict[str, Parity] = {}
+    """The precisions that failed the parity check."""
+    job: str = ""
+    files: dict[str, str] = {}
+    """Name → SHA-256."""
+
+    def resampling(self, pixel_size_nm: float | None) -> float:
+        """How many of a volume's pixels to take as one, for it to fall in the model's range."""
+        if not (pixel_size_nm and self.pixel_size_nm and self.pixel_size_range_nm):
+            return 1.0
+        low, high = self.pixel_size_range_nm
+        if low <= pixel_size_nm <= high:
+            return 1.0
+        factor = nearest_power_of_two(self.pixel_size_nm / pixel_size_nm)
+        require(
+            abs(math.log2(factor)) <= math.log2(MAX_RESAMPLING) and factor >= 1 / 4,
+            f"Pixels of {pixel_size_nm:g} nm are too far from the {low:.3g}–{high:.3g} nm that "
+            f"{self.name} was trained for. If that size is wrong, give --pixel-size.",
+        )
+        return factor
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def hash(self) -> str:
+        return _digest(json.dumps(self.manifest.files, sort_keys=True).encode())
+
+    def file(self, name: str) -> Path:
+        """The path of one of the model's files, after checking that it is intact."""
+        require(name in self.manifest.files, f"The model {self.path} has no {name}.")
+        with explained(f"The model {self.path} is damaged"):
+            intact = _digest((self.path / name).read_bytes()) == self.manifest.files[name]
+        require(intact, f"The model {self.path} is damaged: {name} has changed. Copy it again.")
+        return self.path / name
+
+    def graph(self, precision: str) -> Path:
+        return self.file(f"{precision}.onnx")
+
+    def arrays(self, name: str) -> dict[str, Array]:
+        return safetensors.numpy.load_file(self.file(name))
+
+
+def open_model(model: "PathLike | Model | None" = None) -> Model:
+    """A model folder, or the name of a shipped one."""
+    if isinstance(model, Model):
+        return model
+    path = SHIPPED / DEFAULT_MODEL if model is None else Path(model)
+    if not (path / MANIFEST).exists() and (SHIPPED / path / MANIFEST).exists():
+        path = SHIPPED / path
+    require((path / MANIFEST).is_file(), f"{path} is not a model folder: it has no {MANIFEST}.")
+    return Model(path.resolve(), read_versioned(Manifest, path / MANIFEST))
+
+
+def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
+    path.write_bytes(safetensors.numpy.save({k: v.copy(order="C") for k, v in arrays.items()}))
+
+
+def seal(folder: Path, manifest: Manifest) -> Model:
+    """Write the manifest, with the digest of every graph and array file in the folder."""
+    paths = sorted(p for p in folder.iterdir() if p.suffix in (".onnx", ".safetensors"))
+    manifest.files = {path.name: _digest(path.read_bytes()) for path in paths}
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    return Model(folder, manifest)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,0 +1,58 @@
+"""The contract between a model's graph and whatever runs it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from macs_deploy.core.types import Array, Bytes
+
+PIXELS = "pixels"
+"""The one input: normalised uint8 (N, 1, H, W)."""
+
+PROBABILITY = "probability"
+"""uint8 (N, 1, H, W): 255 p."""
+UNCERTAINTY = "uncertainty"
+"""uint8 (N, 1, H, W): 255 u / ln 2, clipped."""
+ENTROPY = "entropy"
+"""float32 (N, 1, H/16, W/16): the mean entropy in nats."""
+VARIANCE = "variance"
+"""float32 (N, 1, H/16, W/16): the mean Laplace variance of the logit."""
+DESCRIPTOR = "descriptor"
+"""float32 (N, 8, H/16, W/16): the principal components of the deepest features."""
+FEATURES = "features"
+"""float32 (N, D, h, w): the deepest features."""
+
+UNCHECKED = (DESCRIPTOR, FEATURES)
+"""Self-tests leave these out: a fault in the features shows in every other output."""
+
+POOL_PX = 16
+DESCRIPTOR_SIZE = 8
+
+
+class Runner(Protocol):
+    """Computes the outputs that it was opened for, and no others. Threads may share one."""
+
+    def __call__(self, pixels: Bytes) -> dict[str, Array]: ...
+
+
+class OpenRunner(Protocol):
+    def __call__(self, graph: Path, outputs: Sequence[str], threads: int) -> Runner: ...
+
+
+def run_image(runner: Runner, grey: Bytes) -> dict[str, Array]:
+    """One image in; the outputs without their batch axis and, if it is 1, their channel axis."""
+    outputs = runner(np.ascontiguousarray(grey)[None, None])
+    return {name: v[0, 0] if v.shape[1] == 1 else v[0] for name, v in outputs.items()}
+
+
+def disagreement(result: dict[str, Array], expected: dict[str, Array]) -> float:
+    """The largest, over `result`'s outputs, of the mean error relative to the mean magnitude."""
+    errors = []
+    for name, values in result.items():
+        truth = expected[name].astype(np.float64).reshape(values.shape)
+        # The floor keeps an almost empty map from turning one grey level into a large error.
+        scale = max(np.abs(truth).mean(), 16.0 if values.dtype == np.uint8 else 1e-3)
+        errors.append(np.abs(values - truth).mean() / scale)
+    return float(np.nan_to_num(errors, nan=np.inf).max())

@@ -1,0 +1,152 @@
+"""What is settled about a volume before a job: where grey levels lie, and which way up.
+
+Samples sit at places that follow from the volume's shape alone, so the file format, the blocks
+and the region of a job cannot show in the result.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, product
+
+import numpy as np
+
+from macs_deploy.core.box import Box
+from macs_deploy.core.errors import MacsError, require_choice
+from macs_deploy.core.grid import pad_to, repeat, shrink
+from macs_deploy.core.intensity import Levels, measure_levels, normalise, ridge_sign
+from macs_deploy.core.tissue import SQUARE_PX, Squares, measure_squares
+from macs_deploy.core.types import Array, Bytes
+from macs_deploy.core.volumes import Volume
+
+CONTRASTS = ("auto", "dark", "bright")
+WINDOW_PX = 128
+WINDOWS_PER_AXIS = 6
+SECTIONS = 6
+ENOUGH_WINDOWS = 16
+FAINTEST_TISSUE = 0.17
+"""As a share of the structure of the volume's strong tissue."""
+READ_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Survey:
+    levels: Levels
+    """Of the whole volume; they serve sections whose own sample holds too little tissue."""
+    floor: float
+    """Structure below this, in grey levels, is resin."""
+    windows: list[Bytes] = field(repr=False, compare=False)
+    """A few normalised pieces of tissue, for spot checks."""
+
+    @property
+    def bright_membranes(self) -> bool:
+        return self.levels.std < 0
+
+
+def resampled(image: Array, factor: float) -> Array:
+    """`image` at the model's pixel size, filled up to whole squares."""
+    return pad_to(image if factor == 1 else shrink(image.astype(np.float32), factor), SQUARE_PX)
+
+
+def survey(volumes: Sequence[Volume], factor: float = 1.0, contrast: str = "auto") -> Survey:
+    """Several volumes are surveyed as one, as the images of a dataset are."""
+    require_choice("--membranes", contrast, CONTRASTS)
+    whole = _survey(_search(volumes, factor), contrast)
+    if whole is None:
+        raise MacsError(
+            f"{volumes[0].name} holds no tissue: it is blank, or noise without structure."
+        )
+    return whole
+
+
+def quick_survey(volume: Volume) -> Survey | None:
+    """From the first sample alone, which may miss sparse tissue."""
+    return _survey(islice(_search([volume], 1.0), 1), "auto")
+
+
+def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
+    found: list[tuple[Array, Squares]] = []
+    for images in batches:
+        for image in (image for image in images if image.min() < image.max()):
+            for part in Box.of_image(image).split((1, WINDOW_PX, WINDOW_PX)):
+                window = image[part.slices[1:]]
+                if (squares := measure_squares(window)).tissue(0).mean() > 0.5:
+                    found.append((window.copy(), squares))
+        if len(found) >= ENOUGH_WINDOWS:
+            break
+    if not found:
+        return None
+
+    structure = np.concatenate([squares.structure.ravel() for _, squares in found])
+    floor = FAINTEST_TISSUE * float(np.percentile(structure, 95))
+    found = [(w, squares) for w, squares in found if squares.tissue(floor).mean() > 0.5] or found
+    levels = measure_levels(np.concatenate([_samples(w, squares, floor) for w, squares in found]))
+    # A padding edge is the strongest line there is, so such windows get no vote on polarity.
+    windows = [w for w, squares in found if not squares.padded.any()] or [w for w, _ in found]
+    windows = windows[:: 1 + len(windows) // 48]
+    greys = [normalise(w, measure_levels(w[::2, ::2].ravel())) for w in windows]
+    if contrast == "auto":
+        contrast = "bright" if np.mean([ridge_sign(grey) for grey in greys]) < 0 else "dark"
+    if contrast == "bright":
+        return Survey(Levels(levels.mean, -levels.std), floor, [~grey for grey in greys])
+    return Survey(levels, floor, greys)
+
+
+def section_levels(volume: Volume, sections: range, factor: float, whole: Survey) -> list[Levels]:
+    """Each section's own levels, from its tissue. Sections that share chunks are read together."""
+    samples: list[list[Array]] = [[] for _ in sections]
+    for window in _windows(volume, sections, factor):
+        depth = max(1, READ_BYTES // (window.size // len(sections) * volume.dtype.itemsize))
+        for part in window.split((depth, *volume.shape[1:])):
+            for z, raw in zip(part.z, volume.read(part), strict=True):
+                image = resampled(raw, factor)
+                samples[z - sections.start].append(
+                    _samples(image, measure_squares(image), whole.floor)
+                )
+    sign = -1 if whole.bright_membranes else 1
+    levels = []
+    for values in map(np.concatenate, samples):
+        mean, std = measure_levels(values) if len(values) >= 256 else whole.levels
+        levels.append(Levels(mean, sign * abs(std)))
+    return levels
+
+
+def _samples(image: Array, squares: Squares, floor: float) -> Array:
+    values: Array = image[2::4, 2::4][repeat(squares.tissue(floor), SQUARE_PX // 4)]
+    return values
+
+
+def _windows(volume: Volume, sections: range, factor: float) -> list[Box]:
+    """A grid of windows over the sections; a short axis is taken whole."""
+    side = int(WINDOW_PX * factor)
+
+    def spans(length: int) -> list[range]:
+        if length <= 8 * side:
+            return [range(length)]
+        places = (np.arange(WINDOWS_PER_AXIS) + 0.5) / WINDOWS_PER_AXIS * (length // side)
+        return [range(int(i) * side, (int(i) + 1) * side) for i in places]
+
+    return [Box(sections, y, x) for y, x in product(*map(spans, volume.shape[1:]))]
+
+
+def _search(volumes: Sequence[Volume], factor: float) -> Iterator[Iterator[Array]]:
+    """First the windows of a few sections; then, for sparse tissue, everything in random order."""
+    depths = np.cumsum([0] + [volume.shape[0] for volume in volumes])
+
+    def locate(index: int) -> tuple[Volume, int]:
+        which = int(np.searchsorted(depths, index, side="right")) - 1
+        return volumes[which], int(index - depths[which])
+
+    picks = np.unique(((np.arange(SECTIONS) + 0.5) / SECTIONS * depths[-1]).astype(int))
+    yield (
+        resampled(volume.read(window)[0], factor)
+        for volume, z in map(locate, picks)
+        for window in _windows(volume, range(z, z + 1), factor)
+    )
+    side = int(8 * WINDOW_PX * factor)
+    # Sections that are no larger than that, the first batch has already seen whole.
+    for index in np.random.default_rng(0).permutation(depths[-1]):
+        volume, z = locate(index)
+        if max(volume.shape[1:]) <= side and index in picks:
+            continue
+        for part in volume.box.section(z).split((1, side, side)):
+            yield iter([resampled(volume.read(part)[0], factor)])

@@ -1,0 +1,72 @@
+"""The one reader behind every command that takes a volume, a mask or labels."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from macs_deploy.core.errors import MacsError, explained, require
+from macs_deploy.core.volumes.arrays import open_array
+from macs_deploy.core.volumes.images import IMAGE_SUFFIXES, image_files, open_folder, open_image
+from macs_deploy.core.volumes.spacing import pixel_size_nm
+from macs_deploy.core.volumes.volume import Volume
+
+__all__ = ["Volume", "VolumeLike", "image_files", "is_store", "open_volume", "pixel_size_nm"]
+
+VolumeLike = Any
+"""A path, an address, a `Volume`, or anything with `shape`, `dtype` and slicing."""
+
+HDF5_SUFFIXES = (".h5", ".hdf", ".hdf5", ".he5")
+MRC_SUFFIXES = (".mrc", ".mrcs", ".map", ".rec", ".st", ".ali")
+SCHEMES = ("http", "https", "s3", "gs")
+_STORE_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json", "info")
+
+# What tifffile would log about a damaged file, our own error says.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+
+def is_store(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _STORE_FILES)
+
+
+def open_volume(source: VolumeLike) -> Volume:
+    if isinstance(source, Volume):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        return open_array(source)
+    name = os.fspath(source)
+    with explained(f"Cannot read {name}"):
+        for viewer_prefix in ("precomputed://", "zarr://", "zarr2://", "zarr3://", "n5://"):
+            name = name.removeprefix(viewer_prefix)
+        if "://" not in name:
+            return _open_path(Path(name).expanduser().resolve())
+        require(
+            name.split("://")[0] in SCHEMES, f"{name}: an address starts with one of {SCHEMES}."
+        )
+        from macs_deploy.core.volumes.stores import open_store
+
+        return open_store(name)
+
+
+def _open_path(path: Path) -> Volume:
+    file = next(p for p in (path, *path.parents) if p.exists())
+    suffix = file.suffix.lower()
+    if file.is_file() and suffix in HDF5_SUFFIXES:
+        from macs_deploy.core.volumes.hdf5 import open_hdf5
+
+        return open_hdf5(file, "/".join(path.relative_to(file).parts))
+    require(file == path, f"{path} does not exist.")
+    if path.is_dir():
+        if not is_store(path):
+            return open_folder(path)
+        from macs_deploy.core.volumes.stores import open_store
+
+        return open_store(path.as_posix())
+    if suffix in MRC_SUFFIXES:
+        from macs_deploy.core.volumes.mrc import open_mrc
+
+        return open_mrc(path)
+    if suffix in IMAGE_SUFFIXES:
+        return open_image(path)
+    known = ", ".join(IMAGE_SUFFIXES + HDF5_SUFFIXES + MRC_SUFFIXES)
+    raise MacsError(f"{path} is not a kind of file that macs-deploy reads: {known}.")

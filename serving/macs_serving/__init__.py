@@ -1,0 +1,3 @@
+"""Runtimes, the block pipeline, selection and reports."""
+
+import macs_deploy  # noqa: F401  (silences telemetry before any module here loads a library)

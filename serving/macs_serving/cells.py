@@ -1,0 +1,76 @@
+"""Reduces one inferred tile to its cells. A cell is half a patch wide."""
+
+import numpy as np
+from PIL import Image
+
+from macs_deploy.core.grid import pool_sum
+from macs_deploy.core.runner import DESCRIPTOR, DESCRIPTOR_SIZE, ENTROPY, POOL_PX, VARIANCE
+from macs_deploy.core.tissue import SQUARE_PX
+from macs_deploy.core.types import Array, Bytes
+from macs_serving.inference import Inferred
+
+OUTPUTS = (ENTROPY, VARIANCE, DESCRIPTOR)
+RANKING = ("score", "entropy", "variance", "tissue")
+"""`tissue` is a share of the cell, or −1 if the cell touches padding or leaves the mask."""
+EXTREMES = ("darkest", "brightest", "smoothest", "roughest")
+"""Minimum and maximum of the local grey level, and of the local grain. Artefacts stand out here."""
+CHANNELS = (*RANKING, *EXTREMES, *(f"descriptor{i}" for i in range(DESCRIPTOR_SIZE)))
+
+
+def covered(axis: range, indices: range, step_px: int) -> Array:
+    """How many pixels of each of the squares `indices` lie within `axis`."""
+    edges = np.arange(indices.start, indices.stop + 1) * step_px
+    return np.diff(edges.clip(axis.start, axis.stop)).astype(np.float32)
+
+
+def reduce_to_cells(result: Inferred, cell_px: int) -> Array:
+    """(channel, row, column) for the cells that the result's box touches."""
+    box, step = result.box, cell_px // POOL_PX
+    fine, whole = box.coarsen(POOL_PX), box.snap(cell_px).coarsen(POOL_PX)
+    area = np.outer(covered(box.y, fine.y, POOL_PX), covered(box.x, fine.x, POOL_PX))
+
+    def on_cells(values: Array, fill: float) -> Array:
+        if fine == whole:
+            return values
+        grid = np.full((*values.shape[:-2], *whole.shape[1:]), fill, np.float32)
+        grid[..., *fine.within(whole)[1:]] = values
+        return grid
+
+    def output(name: str, *channels: int) -> Array:
+        if name not in result.outputs:
+            return np.zeros((*channels, *area.shape), np.float32)
+        return result.pooled(result.outputs[name], POOL_PX)
+
+    barred = result.pooled(result.tile.padded, SQUARE_PX) > 0
+    if not isinstance(result.inside, bool):
+        outside = np.zeros(box.snap(POOL_PX).shape[1:], bool)
+        outside[box.within(box.snap(POOL_PX))[1:]] = ~result.inside
+        barred |= pool_sum(outside, POOL_PX) > 0
+    maps = [area > 0, barred, result.pooled(result.tile.tissue, SQUARE_PX), output(ENTROPY)]
+    maps += [output(VARIANCE), *output(DESCRIPTOR, DESCRIPTOR_SIZE)]
+    sums = pool_sum(on_cells(np.array(maps, np.float32) * area, 0), step)
+    _, barred, tissue, entropy, variance, *descriptor = sums / sums[0]
+
+    signed = np.array(
+        [result.pooled(m, SQUARE_PX) for m in _extremes(result.tile.grey)], np.float32
+    )
+    extremes = _pool_max(on_cells(signed, -np.inf), step) * np.array([-1, 1, -1, 1])[:, None, None]
+    ranking = [entropy + variance / 2, entropy, variance, np.where(barred > 0, -1, tissue)]
+    return np.array([*ranking, *extremes, *descriptor], np.float32)
+
+
+def _pool_max(array: Array, step: int) -> Array:
+    *lead, height, width = array.shape
+    rows = array.reshape(*lead, height // step, step, width).max(-2)
+    largest: Array = np.maximum.reduce([rows[..., i::step] for i in range(step)])
+    return largest
+
+
+def _extremes(grey: Bytes) -> list[Array]:
+    """Per square, with minima negated: the range of its 8 × 8 px means, and its grain twice."""
+    rows = np.ascontiguousarray(grey[2::4])
+    means = np.asarray(Image.fromarray(rows).reduce((8, 2)), np.int16)
+    # Pixels two apart, which leaves some grain even in an image that was enlarged.
+    a, b = rows[:, 0::4], rows[:, 2::4]
+    grain = pool_sum((np.maximum(a, b) - np.minimum(a, b)).astype(np.float32), SQUARE_PX // 4) / 64
+    return [_pool_max(-means, SQUARE_PX // 8), _pool_max(means, SQUARE_PX // 8), -grain, grain]

@@ -1,0 +1,49 @@
+"""Completes a run folder whose scores are in place: the queue, its crops and the report."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from macs_deploy.core.errors import require
+from macs_deploy.core.progress import log
+from macs_deploy.core.threads import ordered_map
+from macs_serving.crops import make_folders, write_crop
+from macs_serving.plan import Plan
+from macs_serving.report import MAX_CARDS, Card, make_card, write_report
+from macs_serving.run import Patch, Run, VolumeRecord
+from macs_serving.selection import choose
+from macs_serving.selection.grid import Grid
+
+
+def finish_run(
+    run: Run, earlier: Sequence[Run], plan_crops: Callable[[VolumeRecord], Plan]
+) -> None:
+    """Fills in `run`'s queue; the caller saves the record."""
+    record, settings = run.record, run.record.settings
+    grids = [
+        Grid(volume, run.path / volume.scores, settings.patch // 2) for volume in record.volumes
+    ]
+    record.patches = choose(grids, settings, earlier)
+    require(
+        run.queue,
+        f"No patch of {settings.patch} px lies wholly in tissue"
+        + (", outside the excluded runs' patches" if earlier else "")
+        + ". Try a smaller --patch, or a larger --roi or --mask.",
+    )
+    if len(run.queue) < settings.k:
+        log.info("Only %d of %d patches fit in the tissue.", len(run.queue), settings.k)
+
+    def crop(plan: Plan, patch: Patch) -> tuple[int, Card | None]:
+        written = write_crop(run.path, plan, patch)
+        return patch.rank, make_card(patch, written) if patch.rank <= MAX_CARDS else None
+
+    make_folders(run.path)
+    cards: dict[int, Card] = {}
+    for volume in record.volumes:
+        # In file order, so that neighbours share what has been decoded.
+        if patches := sorted(
+            (p for p in run.queue if p.volume == volume.name), key=lambda p: p.box.start
+        ):
+            plan = plan_crops(volume)
+            made = ordered_map(partial(crop, plan), patches, plan.engine.threads)
+            cards |= {rank: card for rank, card in made if card}
+    write_report(run, grids, cards)

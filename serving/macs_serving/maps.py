@@ -1,0 +1,167 @@
+"""Writers of uint8 maps in the volume's shape: OME-Zarr and BigTIFF."""
+
+import json
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+import tifffile
+
+from macs_deploy.core.box import ceil_div
+from macs_deploy.core.errors import explained, require
+from macs_deploy.core.grid import shrink
+from macs_deploy.core.types import Triple
+from macs_serving.inference import Inferred
+from macs_serving.plan import Plan
+
+KEY = "macs_deploy"
+CHUNK_PX = 1024
+SMALLEST_CHUNK_PX = 64
+
+
+def stored_key(path: Path) -> str | None:
+    """The key of the job that wrote this map, if we did."""
+    try:
+        if path.is_dir():
+            return str(json.loads((path / ".zattrs").read_bytes())[KEY]["job"])
+        with tifffile.TiffFile(path) as tiff:
+            return str(tiff.pages.first.software).removeprefix(f"{KEY} ")
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _spacing_nm(plan: Plan) -> tuple[float, float, float] | None:
+    size = plan.pixel_size_nm
+    return (plan.volume.spacing_nm[0] or size, size, size) if size else None
+
+
+class ZarrSink:
+    """OME-Zarr 0.4, the version that the most viewers open.
+
+    Each tile writes its own part of the pyramid. Chunks shrink with the level, so that no two
+    tiles ever share one.
+    """
+
+    def __init__(self, path: Path, output: str, plan: Plan, block: Triple, key: str) -> None:
+        self._path, self._output, self._shape = path, output, plan.volume.shape
+        depth, height, width = self._shape
+        side = math.gcd(*block[1:])
+        count = 1
+        while max(height, width) >> count >= 256 and side % (SMALLEST_CHUNK_PX << count) == 0:
+            count += 1
+        self._step = 1 << (count - 1)
+        self._levels = []
+        for level in range(count):
+            shape = [depth, ceil_div(height, 1 << level), ceil_div(width, 1 << level)]
+            chunk = math.gcd(side >> level, CHUNK_PX)
+            metadata = {
+                "shape": shape,
+                "chunks": [1, min(chunk, shape[1]), min(chunk, shape[2])],
+                "dtype": "|u1",
+                "fill_value": 0,
+                "dimension_separator": "/",
+                "compressor": {"id": "zstd", "level": 1},
+            }
+            kvstore = {"driver": "file", "path": str(path / str(level))}
+            spec = {"driver": "zarr", "kvstore": kvstore, "metadata": metadata}
+            with explained(f"Cannot write {path}"):
+                self._levels.append(ts.open(spec, create=True, open=True).result())
+        (path / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
+        attributes = {
+            "multiscales": [self._multiscales(plan)],
+            KEY: {"job": key, "format_version": 1},
+        }
+        (path / ".zattrs").write_text(json.dumps(attributes, indent=2))
+
+    def _multiscales(self, plan: Plan) -> dict[str, Any]:
+        spacing = _spacing_nm(plan)
+        base = np.array(spacing or (1.0, 1.0, 1.0))
+
+        def transforms(factor: int) -> list[dict[str, Any]]:
+            scale = base * (1, factor, factor)
+            corner = base * plan.volume.offset + (scale - base) / 2
+            return [
+                {"type": "scale", "scale": scale.tolist()},
+                {"type": "translation", "translation": corner.tolist()},
+            ]
+
+        unit = {"unit": "nanometer"} if spacing else {}
+        return {
+            "version": "0.4",
+            "name": self._output,
+            "axes": [{"name": name, "type": "space", **unit} for name in "zyx"],
+            "datasets": [
+                {"path": str(level), "coordinateTransformations": transforms(1 << level)}
+                for level in range(len(self._levels))
+            ],
+        }
+
+    def put(self, result: Inferred) -> None:
+        image, box = result.pixels(self._output), result.box
+        if (snapped := box.snap(self._step) & box.of(self._shape)) != box:
+            whole = np.zeros(snapped.shape[1:], np.uint8)
+            whole[box.within(snapped)[1:]] = image
+            image, box = whole, snapped
+        with explained(f"Cannot write {self._path}"):
+            writes = []
+            for level, store in enumerate(self._levels):
+                if level:
+                    image, box = shrink(image, 2), box.coarsen(2)
+                writes.append(store[box.slices].write(image[None]))
+            for write in writes:
+                write.result()
+
+    def flush(self) -> None:
+        """`put` returns only once its chunks are on disk."""
+
+
+class TiffSink:
+    """One uncompressed OME BigTIFF, laid out at the start and then filled in any order."""
+
+    def __init__(self, path: Path, output: str, plan: Plan, block: Triple, key: str) -> None:
+        self._path, self._output, self._shape = path, output, plan.volume.shape
+        if not path.exists():
+            needed, free = plan.extent.size, shutil.disk_usage(path.parent).free
+            require(needed < free, f"The disk has {free:,} bytes free; the TIFF needs {needed:,}.")
+            metadata: dict[str, Any] = {"axes": "ZYX"}
+            for axis, size in zip("ZYX", _spacing_nm(plan) or (), strict=False):
+                metadata |= {f"PhysicalSize{axis}": size, f"PhysicalSize{axis}Unit": "nm"}
+            draft = path.with_suffix(".draft")
+            tifffile.imwrite(
+                draft,
+                shape=self._shape,
+                dtype=np.uint8,
+                bigtiff=True,
+                ome=True,
+                photometric="minisblack",
+                metadata=metadata,
+                software=f"{KEY} {key}",
+            )
+            draft.replace(path)
+        with tifffile.TiffFile(path) as tiff:
+            self._start = tiff.pages.first.dataoffsets[0]
+
+    def put(self, result: Inferred) -> None:
+        image, (z, top, left) = result.pixels(self._output), result.box.start
+        _, height, width = self._shape
+        runs = [image] if image.shape[1] == width else image
+        # Not through a memory map, where a full disk is a crash and not an error.
+        with self._path.open("r+b") as file:
+            for y, run in enumerate(runs, top):
+                file.seek(self._start + (z * height + y) * width + left)
+                file.write(run.tobytes())
+
+    def flush(self) -> None:
+        with self._path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+SINKS: dict[str, type[ZarrSink | TiffSink]] = {
+    ".zarr": ZarrSink,
+    ".tif": TiffSink,
+    ".tiff": TiffSink,
+}

@@ -1,0 +1,131 @@
+"""report.html: one file, with no scripts and nothing fetched from elsewhere."""
+
+import base64
+import io
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from macs_deploy.core.box import Box, ceil_div
+from macs_deploy.core.grid import pool_sum
+from macs_deploy.core.intensity import Levels, normalise
+from macs_deploy.core.types import Array
+from macs_serving.crops import Crop
+from macs_serving.run import Patch, Run
+from macs_serving.selection.grid import Grid
+
+MAX_CARDS = 200
+MAX_MAPS = 12
+CARD_PX = 256
+MAP_CELLS = 160
+PROFILE_SECTIONS = 200
+PROFILE_ROWS = 16
+HEAT = np.array([(18, 13, 49), (96, 24, 110), (194, 59, 84), (247, 142, 33), (252, 245, 160)])
+
+
+@dataclass(frozen=True)
+class Card:
+    """Three layers of one patch, as data addresses."""
+
+    image: str
+    membranes: str
+    doubt: str
+
+
+def make_card(patch: Patch, crop: Crop) -> Card:
+    step = ceil_div(max(crop.raw.shape), CARD_PX)
+    mean, std = patch.levels
+    grey = normalise(crop.raw[::step, ::step], Levels(mean, 0.8 * abs(std)))
+    return Card(
+        _address(Image.fromarray(grey), "JPEG", quality=80),
+        _tint(crop.proposal[::step, ::step] >> 7, (0, 214, 255), [0, 130]),
+        _tint(crop.uncertainty[:: 2 * step, :: 2 * step] >> 6, (255, 122, 0), [0, 40, 120, 210]),
+    )
+
+
+def write_report(run: Run, grids: list[Grid], cards: dict[int, Card]) -> None:
+    by_name = {grid.record.name: grid for grid in grids}
+    sections = list(Counter((p.volume, p.z) for p in run.queue))[:MAX_MAPS]
+    maps = [_section_scores(by_name[name], z) for name, z in sections]
+    low, high = np.percentile(np.concatenate([m[np.isfinite(m)] for m in maps]), [1, 99])
+    heat_maps = [
+        {
+            "grid": by_name[name],
+            "z": z,
+            "image": _heat((scores - low) / (high - low or 1.0)),
+            "patches": [p for p in run.queue if (p.volume, p.z) == (name, z)],
+        }
+        for (name, z), scores in sorted(zip(sections, maps, strict=True), key=lambda pair: pair[0])
+    ]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters["short"] = lambda name: "/".join(
+        name.split("/")[-2 if ".h" in name else -1 :]
+    )
+    template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
+    page = template.render(
+        run=run.record,
+        cards=cards,
+        maps=heat_maps,
+        low=low,
+        high=high,
+        profile=_profile(grids[0]) if len(grids) == 1 else [],
+        pixels=sum(grid.extent.size for grid in grids),
+        gradient=",".join(f"rgb({r},{g},{b})" for r, g, b in HEAT),
+    )
+    (run.path / "report.html").write_text(page, "utf-8")
+
+
+def _tissue_scores(grid: Grid, cells: Box) -> Array:
+    score, _, _, tissue = grid.read(cells)[:, 0]
+    return np.where(tissue >= 0.5, score, np.nan)
+
+
+def _section_scores(grid: Grid, z: int) -> Array:
+    """Averaged down, a band at a time, to at most `MAP_CELLS` a side."""
+    cells = grid.cells.section(z)
+    step = ceil_div(max(cells.shape), MAP_CELLS)
+    bands = []
+    for top in range(0, len(cells.y), 32 * step):
+        band = _tissue_scores(grid, Box(cells.z, cells.y[top : top + 32 * step], cells.x))
+        band = np.pad(band, [(0, -n % step) for n in band.shape], constant_values=np.nan)
+        with np.errstate(invalid="ignore"):
+            bands.append(pool_sum(np.nan_to_num(band), step) / pool_sum(np.isfinite(band), step))
+    return np.concatenate(bands)
+
+
+def _profile(grid: Grid) -> list[tuple[int, float]]:
+    """The mean score of evenly spaced sections; of large ones, in a band across the middle."""
+    cells = grid.cells
+    top = max(0, (len(cells.y) - PROFILE_ROWS) // 2) if len(cells.y) > 4 * PROFILE_ROWS else 0
+    rows = cells.y[top : top + PROFILE_ROWS] if top else cells.y
+    profile = []
+    for z in cells.z[:: math.ceil(len(cells.z) / PROFILE_SECTIONS)]:
+        scores = _tissue_scores(grid, Box(range(z, z + 1), rows, cells.x))
+        profile.append((z, float(np.nanmean(scores)) if np.isfinite(scores).any() else 0.0))
+    return profile if len(profile) > 1 else []
+
+
+def _heat(unit: Array) -> str:
+    stops = np.linspace(0, 1, len(HEAT))
+    colours = [np.interp(np.nan_to_num(unit), stops, channel) for channel in HEAT.T]
+    rgba = np.stack([*colours, 255 * np.isfinite(unit)], axis=-1).astype(np.uint8)
+    return _address(Image.fromarray(rgba), "PNG")
+
+
+def _tint(levels: Array, colour: tuple[int, int, int], opacities: list[int]) -> str:
+    image = Image.fromarray(levels)
+    image.putpalette(colour * len(opacities))
+    return _address(image, "PNG", transparency=bytes(opacities), compress_level=2)
+
+
+def _address(image: Image.Image, format: str, **options: object) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return f"data:image/{format.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,75 @@
+"""scores.zarr: float32 (channel, z, row, column), with NaN where nothing was scored."""
+
+import math
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import tensorstore as ts
+
+from macs_deploy.core.box import Box, round_up
+from macs_deploy.core.errors import explained
+from macs_deploy.core.types import Array, Triple
+from macs_serving.cells import CHANNELS, RANKING, reduce_to_cells
+from macs_serving.inference import Inferred
+
+CHUNK_CELLS = 1 << 10
+SHARD_CELLS = 1 << 18
+
+
+def _spec(path: Path) -> dict[str, Any]:
+    return {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
+
+
+def open_scores(path: Path) -> ts.TensorStore:
+    with explained(f"Cannot read {path}"):
+        return ts.open(_spec(path), read=True).result()
+
+
+def shard_shape(store: ts.TensorStore) -> Triple:
+    _, depth, rows, columns = store.chunk_layout.write_chunk.shape or ()
+    return depth or 1, rows or 1, columns or 1
+
+
+def create_scores(path: Path, shape: Triple, cell_px: int, block_depth: int = 1) -> ts.TensorStore:
+    """Shards are at least as deep as the blocks, so that a block touches few of them."""
+    depth, *plane = Box.of(shape).coarsen(cell_px).shape
+    inner = [min(n, math.isqrt(CHUNK_CELLS)) for n in plane]
+    side = math.isqrt(SHARD_CELLS // block_depth)
+    outer = [round_up(min(n, side), step) for n, step in zip(plane, inner, strict=True)]
+    thin = min(depth, CHUNK_CELLS // math.prod(inner))
+    thick = round_up(min(depth, max(block_depth, SHARD_CELLS // math.prod(outer))), thin)
+    codecs = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1, "checksum": True}}]
+    # A ranking reads the first four channels only, so those have chunks to themselves.
+    sharding = {"chunk_shape": [len(RANKING), thin, *inner], "codecs": codecs}
+    grid = {"chunk_shape": [len(CHANNELS), thick, *outer]}
+    metadata = {
+        "shape": [len(CHANNELS), depth, *plane],
+        "data_type": "float32",
+        "fill_value": "NaN",
+        "dimension_names": ["c", "z", "y", "x"],
+        "chunk_grid": {"name": "regular", "configuration": grid},
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        "attributes": {"channels": list(CHANNELS), "cell_px": cell_px},
+    }
+    with explained(f"Cannot write {path}"):
+        return ts.open(_spec(path) | {"metadata": metadata}, create=True, open=True).result()
+
+
+class ScoreSink:
+    def __init__(self, path: Path, shape: Triple, cell_px: int, block_depth: int) -> None:
+        self._path, self._cell_px = path, cell_px
+        self._store = create_scores(path, shape, cell_px, block_depth)
+        self._pending: deque[tuple[Box, Array]] = deque()
+
+    def put(self, result: Inferred) -> None:
+        cells = result.box.coarsen(self._cell_px)
+        self._pending.append((cells, reduce_to_cells(result, self._cell_px)))
+
+    def flush(self) -> None:
+        # In a transaction, each shard is rewritten once and not once per tile.
+        with explained(f"Cannot write {self._path}"), ts.Transaction() as transaction:
+            store = self._store.with_transaction(transaction)
+            for _ in range(len(self._pending)):
+                cells, values = self._pending.popleft()
+                store[:, *cells.slices].write(values[:, None]).result()

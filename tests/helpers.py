@@ -1,0 +1,80 @@
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tensorstore as ts
+import tifffile
+from PIL import Image
+
+import macs_deploy
+from macs_serving.scores import open_scores
+
+COMMAND = [sys.executable, "-m", "macs_deploy"]
+
+
+def cli(*arguments, expect=0, **more):
+    result = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, **more
+    )
+    assert result.returncode == expect, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def fresh(name):
+    return Path(tempfile.mkdtemp(dir=".")).resolve() / name
+
+
+def score(volume, **options):
+    return macs_deploy.score(volume, **{"out": fresh("run"), "k": 6, "patch": 128} | options)
+
+
+def predict(volume, **options):
+    out = fresh("out.tif")
+    macs_deploy.predict(volume, out, **options)
+    image = tifffile.imread(out)
+    return image.reshape(-1, *image.shape[-2:])
+
+
+def places(run):
+    return [(p.z, p.y, p.x, p.height, p.width) for p in run.queue]
+
+
+def cells(run):
+    return open_scores(run.path / "scores.zarr").read().result()
+
+
+def save_sections(folder, volume, names="{}.png", first=1, step=1):
+    folder.mkdir(parents=True, exist_ok=True)
+    for z, section in enumerate(volume):
+        Image.fromarray(section).save(folder / names.format(first + z * step))
+    return folder
+
+
+def save_dataset(folder, volume, masks, labels="membranes"):
+    save_sections(folder / "raw", volume)
+    save_sections(folder / labels, masks)
+    return folder
+
+
+def save_store(path, array, driver="zarr3", chunks=None, **spec):
+    store = ts.open(
+        {"driver": driver, "kvstore": {"driver": "file", "path": str(path)}, **spec},
+        create=True,
+        dtype=array.dtype,
+        shape=None if driver == "neuroglancer_precomputed" else array.shape,
+        chunk_layout=ts.ChunkLayout(chunk_shape=chunks),
+    ).result()
+    store.write(array).result()
+    return path
+
+
+def read_zarr(path, level=0):
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{path}/{level}"}}
+    return ts.open(spec).result().read().result()
+
+
+def dice(a, b):
+    return 2 * np.sum(a & b) / (a.sum() + b.sum())

@@ -1,0 +1,91 @@
+"""Every architecture meets the same contract, in PyTorch and as a fused graph."""
+
+import numpy as np
+import pytest
+import torch
+
+from macs_deploy.core.runner import run_image
+from macs_export.fused import Fused
+from macs_export.graphs import trace
+from macs_serving.runtimes import DEVICES, open_runner
+from macs_training.laplace import PRIOR
+from macs_training.networks import ARCHITECTURES, build
+from macs_training.weights import Fits
+from macs_training.windows import as_batch
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def network(request, stack):
+    torch.manual_seed(0)
+    network = build(request.param, 4)
+    with torch.no_grad():
+        for _ in range(30):  # Settles batch norm, so that activations have a realistic size.
+            network(as_batch(stack[0, :128, :128]))
+    return network.eval().requires_grad_(False)
+
+
+def test_the_papers_unet_has_its_published_size():
+    with torch.device("meta"):
+        assert round(sum(p.numel() for p in build("unet").parameters()) / 1e6) == 31
+
+
+def test_shapes(network):
+    logits, features, deepest = network.activations(torch.zeros(2, 1, 64, 96))
+    s = network.shuffle
+    assert logits.shape == (2, s * s, 64 // s, 96 // s)
+    assert features.shape[2:] == logits.shape[2:]
+    assert deepest.shape[2:] == (64 // network.deepest_px, 96 // network.deepest_px)
+    assert network(torch.zeros(2, 1, 64, 96)).shape == (2, 1, 64, 96)
+
+
+def test_nothing_beyond_the_halo_reaches_a_block(network):
+    def inside(margin):
+        start = network.halo_px + 32
+        image = torch.full((1, 1, 2 * start + 32, 2 * start + 32), torch.nan)
+        image[..., start - margin : margin - start, start - margin : margin - start] = 128
+        return network(image)[..., start:-start, start:-start]
+
+    assert inside(network.halo_px).isfinite().all()
+    assert not inside(network.halo_px - 32).isfinite().all()
+
+
+def plain_laplace(network, fitted_on, image):
+    """Entropy, variance and probability of each pixel, one logit at a time in float64."""
+    weights = np.column_stack([network.head.weight[:, :, 0, 0], network.head.bias]).astype("f8")
+    s = network.shuffle
+
+    def features(grey):
+        z = network.activations(as_batch(grey)).features[0].double().numpy()
+        return np.concatenate([z, np.ones_like(z[:1])]).transpose(1, 2, 0)
+
+    entropy, variance, probability = np.empty((3, *image.shape))
+    for k, w in enumerate(weights):
+        z = features(fitted_on).reshape(-1, len(w))
+        p = 1 / (1 + np.exp(-z @ w))
+        hessian = PRIOR + (p * (1 - p)) @ z**2
+        z = features(image)
+        p = 1 / (1 + np.exp(-z @ w))
+        pixels = np.s_[k // s :: s, k % s :: s]
+        entropy[pixels] = -p * np.log(p) - (1 - p) * np.log(1 - p)
+        variance[pixels], probability[pixels] = (z**2 / hessian).sum(-1), p
+    return entropy, variance, probability
+
+
+@pytest.mark.parametrize("runtime", DEVICES)
+def test_the_fused_graph_matches_plain_float64(network, runtime, stack, tmp_path):
+    fitted_on, image = stack[1, :64, :128], stack[2, :96, :160]
+    graph = tmp_path / "float32.onnx"
+    graph.write_bytes(
+        trace(Fused(network, Fits.of(network, [fitted_on])), fitted_on).SerializeToString()
+    )
+    names = ["entropy", "variance", "probability", "uncertainty"]
+    result = run_image(open_runner(graph, names, 1, runtime), image)
+
+    entropy, variance, probability = plain_laplace(network, fitted_on, image)
+    for name, values in {"entropy": entropy, "variance": variance}.items():
+        np.testing.assert_allclose(
+            result[name], values.reshape(6, 16, 10, 16).mean((1, 3)), rtol=2e-4
+        )
+    assert np.abs(result["probability"] - 255 * probability).max() < 0.51
+    score = ((entropy + variance / 2) / np.log(2)).clip(0, 1)
+    assert np.abs(result["uncertainty"] - 255 * score).max() < 0.51

@@ -1,0 +1,1 @@
+"""Networks, labelled data, and everything that fits weights."""

@@ -1,0 +1,57 @@
+"""Bounded samples of labelled images, for validation, the Laplace fit and export."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from macs_deploy.core.box import Box
+from macs_deploy.core.grid import pad_to
+from macs_deploy.core.sampling import GRID_PX
+from macs_deploy.core.types import Bytes
+from macs_training.crops import Example, Pool
+
+WINDOW_PX = 256
+
+
+def as_batch(grey: Bytes) -> Tensor:
+    return torch.tensor(grey, dtype=torch.float32)[None, None]
+
+
+def sample_windows(pools: Sequence[Pool], count: int) -> list[Example]:
+    """Up to `count` evenly spread windows, shared equally by the pools, with sides of 64 n."""
+    windows = []
+    for pool in pools:
+        places = [
+            (example, box.slices[1:])
+            for example in pool.examples
+            for box in Box.of_image(example.grey).split((1, WINDOW_PX, WINDOW_PX))
+            if example.judged[box.slices[1:]].any()
+        ]
+        largest = max(e.grey[where].size for e, where in places)
+        places = [(e, where) for e, where in places if e.grey[where].size > largest / 2]
+        picks = np.unique(np.linspace(0, len(places) - 1, max(1, count // len(pools))).astype(int))
+        for e, where in (places[i] for i in picks):
+            windows.append(
+                Example(*(pad_to(a[where], GRID_PX) for a in (e.grey, e.target, e.judged)))
+            )
+    return windows
+
+
+@torch.no_grad()
+def window_dice(network: torch.nn.Module, windows: Sequence[Example]) -> float:
+    device = next(network.parameters()).device
+    masks = [(network(as_batch(w.grey).to(device)) > 0)[0, 0].cpu().numpy() for w in windows]
+    return dice(masks, windows)
+
+
+def dice(masks: Sequence[np.ndarray], windows: Sequence[Example]) -> float:
+    """Over all judged pixels. A soft target counts by its probability."""
+    both = total = 0.0
+    for mask, window in zip(masks, windows, strict=True):
+        judged = window.judged > 0
+        predicted, target = mask[judged], window.target[judged]
+        both += target[predicted].sum() / 255
+        total += predicted.sum() + target.sum() / 255
+    return float(2 * both / total) if total else 1.0
