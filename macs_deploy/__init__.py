@@ -12,17 +12,34 @@ from macs_deploy.core.errors import needs_extra
 from macs_deploy.core.privacy import silence_telemetry
 
 if TYPE_CHECKING:
+    from macs_deploy.api.adapt import adapt as adapt
     from macs_deploy.api.demo import demo as demo
+    from macs_deploy.api.distill import distill as distill
     from macs_deploy.api.evaluate import evaluate as evaluate
     from macs_deploy.api.export import export as export
+    from macs_deploy.api.import_model import import_model as import_model
     from macs_deploy.api.info import info as info
     from macs_deploy.api.predict import predict as predict
     from macs_deploy.api.score import score as score
     from macs_deploy.api.select import select as select
     from macs_deploy.api.train import train as train
+    from macs_deploy.api.weigh import weigh as weigh
 
 __version__ = "0.1.0"
-_COMMANDS = ("demo", "evaluate", "export", "info", "predict", "score", "select", "train")
+_COMMANDS = (
+    "adapt",
+    "demo",
+    "distill",
+    "evaluate",
+    "export",
+    "import_model",
+    "info",
+    "predict",
+    "score",
+    "select",
+    "train",
+    "weigh",
+)
 
 silence_telemetry()
 

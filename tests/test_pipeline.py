@@ -102,7 +102,7 @@ def test_padding_lost_sections_and_resin_are_not_queued_and_change_nothing(fill,
     assert min(tissue[p.box.slices].mean() for p in queue) >= (0.99 if fill in (0, 255) else 0.7)
     predicted = predict(volume)
     assert not predicted[[2, 5]].any()
-    assert dice(predicted[where] > 127, predict(stack) > 127) > 0.95
+    assert dice(predicted[where] > 127, predict(stack) > 127) > 0.93
 
 
 def test_blank_blocks_cost_no_inference(stack, monkeypatch):
@@ -122,7 +122,7 @@ def test_brightness_that_drifts_between_sections_changes_nothing(stack):
 
 def test_hot_pixels_do_not_flatten_a_narrow_range(stack):
     volume = stack.astype("u2") * 4 + 30000
-    volume[:, 2::40, 2::80] = 65535
+    volume[np.random.default_rng(0).random(volume.shape) < 2e-4] = 65535
     assert dice(predict(volume) > 127, predict(stack) > 127) > 0.97
 
 

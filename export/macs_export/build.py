@@ -1,12 +1,15 @@
 """Writes a model's graphs and self-test, keeping only the precisions that pass the parity check."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from macs_deploy.core.errors import require
+from macs_deploy.core.grid import pad_to
 from macs_deploy.core.intensity import measure_levels, normalise
 from macs_deploy.core.model import SELF_TEST, Manifest, write_arrays
 from macs_deploy.core.phantom import phantom
@@ -17,10 +20,13 @@ from macs_deploy.core.runner import (
     UNCHECKED,
     OpenRunner,
     disagreement,
+    on_tiles,
     run_image,
 )
+from macs_deploy.core.sampling import GRID_PX
 from macs_deploy.core.threads import ordered_map, usable_cores
 from macs_deploy.core.types import Array, Bytes
+from macs_export.foreign import splice
 from macs_export.graphs import quantise, trace
 from macs_export.parity import measure_parity, passes
 from macs_training.crops import Example
@@ -43,29 +49,33 @@ def build_graphs(
     """
 
     @torch.no_grad()
-    def reference(pixels: Bytes) -> dict[str, Array]:
+    def in_pytorch(pixels: Bytes) -> dict[str, Array]:
         return {name: value.numpy() for name, value in module(torch.tensor(pixels)).items()}
 
     raw = phantom(SELF_TEST_SHAPE)[0][0]
-    test = normalise(raw, measure_levels(raw.ravel()))
-    graph = trace(module, test)
+    test = pad_to(normalise(raw, measure_levels(raw.ravel())), manifest.stride_px)
+    reference = on_tiles(in_pytorch, manifest.tile_px)
+    graph = trace(module, np.resize(test, manifest.tile_px or test.shape))
+    splice(graph)
     manifest.outputs = [output.name for output in graph.graph.output]
     answers = run_image(reference, test)
     answers = {name: value for name, value in answers.items() if name not in UNCHECKED}
     write_arrays(folder / SELF_TEST, {PIXELS: test, **answers})
 
-    greys = [window.grey if isinstance(window, Example) else window for window in windows]
+    step = math.lcm(GRID_PX, manifest.stride_px)
+    greys = [pad_to(w.grey if isinstance(w, Example) else w, step) for w in windows]
+    calibration = [pad_to(grey, step) for grey in calibration]
     expected = [run_image(reference, grey) for grey in greys]
     truths = [
-        w if isinstance(w, Example) else Example.soft(w, outputs[PROBABILITY])
-        for w, outputs in zip(windows, expected, strict=True)
+        w if isinstance(w, Example) else Example.soft(grey, outputs[PROBABILITY])
+        for w, grey, outputs in zip(windows, greys, expected, strict=True)
     ]
     for precision in sorted(precisions):  # float32 first.
         path = folder / f"{precision}.onnx"
         path.write_bytes(
             (quantise(graph, calibration) if precision == "int8" else graph).SerializeToString()
         )
-        runner = open_runner(path, list(answers), usable_cores())
+        runner = on_tiles(open_runner(path, list(answers), usable_cores()), manifest.tile_px)
         results = list(ordered_map(lambda g: run_image(runner, g), greys, usable_cores()))  # noqa: B023
         parity = measure_parity(results, expected, truths, precision)
         error = disagreement(run_image(runner, test), answers)

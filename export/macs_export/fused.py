@@ -21,7 +21,7 @@ from macs_training.networks import Network
 from macs_training.weights import Fits
 
 
-def _to_bytes(unit: Tensor, shuffle: int) -> Tensor:
+def to_bytes(unit: Tensor, shuffle: int) -> Tensor:
     # The cast truncates on every runtime, so adding a half rounds.
     scaled = (unit * 255 + 0.5).clamp(0, 255)
     return (F.pixel_shuffle(scaled, shuffle) if shuffle > 1 else scaled).to(torch.uint8)
@@ -35,8 +35,8 @@ def _pooled(values: Tensor, shuffle: int) -> Tensor:
 def head_outputs(logits: Tensor, shuffle: int, variance: Tensor | float = 0.0) -> dict[str, Tensor]:
     nats = entropy(logits)
     return {
-        PROBABILITY: _to_bytes(logits.sigmoid(), shuffle),
-        UNCERTAINTY: _to_bytes((nats + variance / 2) / math.log(2), shuffle),
+        PROBABILITY: to_bytes(logits.sigmoid(), shuffle),
+        UNCERTAINTY: to_bytes((nats + variance / 2) / math.log(2), shuffle),
         ENTROPY: _pooled(nats, shuffle).mean(1, keepdim=True),
     }
 

@@ -2,7 +2,7 @@
 
 import shutil
 
-from macs_deploy.api.models import CALIBRATION_WINDOWS, PARITY_WINDOWS
+from macs_deploy.api.models import CALIBRATION_WINDOWS, PARITY_WINDOWS, offered
 from macs_deploy.core.errors import require, require_choice
 from macs_deploy.core.feed import open_feed
 from macs_deploy.core.model import PRECISIONS, Model, PathLike, open_model, seal
@@ -11,9 +11,8 @@ from macs_deploy.core.sampling import sample_tissue
 from macs_deploy.core.staging import job_key, staged
 from macs_deploy.core.volumes import VolumeLike
 from macs_export.build import build_graphs
-from macs_export.fused import Fused
+from macs_export.ensemble import load_module
 from macs_serving.runtimes import open_runner
-from macs_training.weights import load_weights
 
 
 def export(
@@ -35,8 +34,8 @@ def export(
     )
     source = open_model(model)
     manifest = source.manifest.model_copy(deep=True)
-    module = Fused(*load_weights(source))
-    precisions = ["float32"] if sample is None or precision == "float32" else list(PRECISIONS)
+    module = load_module(source, open_runner)
+    precisions = ["float32"] if sample is None or precision == "float32" else offered(manifest)
     if sample is None:
         sample, pixel_size = phantom((2, 256, 256))[0], None
     feed = open_feed(sample, manifest, pixel_size, membranes)

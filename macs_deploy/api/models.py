@@ -16,18 +16,21 @@ from macs_deploy.core.model import (
 )
 from macs_deploy.core.progress import log
 from macs_deploy.core.staging import Stage, staged
+from macs_deploy.core.types import Bytes
 from macs_export.build import build_graphs
+from macs_export.ensemble import save_ensemble
 from macs_export.fused import Fused
 from macs_serving.runtimes import open_runner
-from macs_training.crops import Example, Pool
-from macs_training.embeddings import embed_domain, network_features
+from macs_training.crops import Example
+from macs_training.embeddings import embed
+from macs_training.members import Member
 from macs_training.networks import Network
 from macs_training.weights import Fits, save_weights
-from macs_training.windows import sample_windows
 
 FIT_WINDOWS = 96
 CALIBRATION_WINDOWS = 32
 PARITY_WINDOWS = 48
+ENSEMBLE_WINDOWS = 16
 
 
 def write_model(out: PathLike, key: str, make: Callable[[Stage], Manifest]) -> Model:
@@ -48,22 +51,35 @@ def write_network(
     folder: Path,
     manifest: Manifest,
     network: Network,
-    pools: Sequence[Pool],
-    held_out: Sequence[Example],
+    images: Sequence[Bytes],
+    checks: Sequence[Example | Bytes],
 ) -> Manifest:
-    """Fit the Laplace head on `pools`, embed them, export, and check parity on `held_out`."""
+    """Fit the Laplace head on `images`, embed them, export, and check parity on `checks`."""
     log.info("Fitting the Laplace head and exporting.")
-    images = [window.grey for window in sample_windows(pools, FIT_WINDOWS)]
+    if network.block_px < 1024:  # A network this wide takes seconds for each window.
+        images, checks = images[:: 1 + len(images) // 12], checks[:: 1 + len(checks) // 8]
     fits = Fits.of(network, images)
     save_weights(folder, network, fits)
-    write_arrays(
-        folder / EMBEDDINGS, {"embeddings": embed_domain(network_features(network), pools)}
-    )
+    write_arrays(folder / EMBEDDINGS, {"embeddings": embed(network, images)})
     manifest.halo_px, manifest.stride_px = network.halo_px, network.stride_px
-    floats_per_pixel = network.head.in_channels / network.shuffle**2
-    manifest.block_px = 2048 if floats_per_pixel <= 2 else 1024 if floats_per_pixel <= 16 else 512
+    manifest.block_px = network.block_px
     calibration = images[:: 1 + (len(images) - 1) // CALIBRATION_WINDOWS]
     build_graphs(
-        folder, manifest, Fused(network, fits), PRECISIONS, calibration, held_out, open_runner
+        folder, manifest, Fused(network, fits), offered(manifest), calibration, checks, open_runner
     )
     return manifest
+
+
+def write_ensemble(
+    folder: Path, manifest: Manifest, members: Sequence[Member], tissue: Sequence[Bytes]
+) -> Manifest:
+    log.info("Fusing and exporting.")
+    module = save_ensemble(folder, manifest, members)
+    calibration, checks = tissue[:ENSEMBLE_WINDOWS], tissue[-ENSEMBLE_WINDOWS:]
+    build_graphs(folder, manifest, module, offered(manifest), calibration, checks, open_runner)
+    return manifest
+
+
+def offered(manifest: Manifest) -> Sequence[str]:
+    """In a foreign graph we cannot tell the last layer, which must stay in float32, from the rest."""
+    return ["float32"] if any(member.foreign for member in manifest.members) else PRECISIONS

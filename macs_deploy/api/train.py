@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from macs_deploy.api.models import PARITY_WINDOWS, write_model, write_network
+from macs_deploy.api.models import FIT_WINDOWS, PARITY_WINDOWS, write_model, write_network
 from macs_deploy.core.errors import require
 from macs_deploy.core.model import Manifest, Model, PathLike, TrainingData
 from macs_deploy.core.staging import Stage, job_key
@@ -92,8 +92,9 @@ def train(
         if known := [record.pixel_size_nm for record in records if record.pixel_size_nm]:
             manifest.pixel_size_nm = round(statistics.geometric_mean(known), 3)
             manifest.pixel_size_range_nm = round(min(known) / ZOOM, 3), max(known) * ZOOM
+        images = [window.grey for window in sample_windows(pools, FIT_WINDOWS)]
         return write_network(
-            stage.path, manifest, network, pools, sample_windows(held_out, PARITY_WINDOWS)
+            stage.path, manifest, network, images, sample_windows(held_out, PARITY_WINDOWS)
         )
 
     pixels = hashlib.sha256()

@@ -54,3 +54,16 @@ Block = Annotated[
     int | None,
     _job("A block's side in pixels; smaller needs less memory.", show_default="the model's"),
 ]
+
+Sources = Annotated[
+    list[Path] | None,
+    Option(help="A source model; repeat for more.", show_default="the shipped sources"),
+]
+Method = Annotated[str, Option(help="default, macs (the paper's weights) or equal.")]
+Cap = Annotated[list[str] | None, Option(help="NAME=WEIGHT: the most that a source may get.")]
+TargetLabels = Annotated[
+    Path | None, Option(help="A labelled piece of the volume, to report LEEP.")
+]
+Start = Annotated[
+    str, Option(help="A model to start from, scratch, or auto: from within the teacher.")
+]

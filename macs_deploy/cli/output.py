@@ -36,7 +36,23 @@ def show_model(model: Any, as_json: bool) -> None:
     manifest = model.manifest
     facts = {"model": str(model.path), **manifest.model_dump(mode="json", exclude={"files", "job"})}
     head = f"Wrote {model.path}: {manifest.architecture}, in {' and '.join(manifest.parity)}"
-    show(facts, as_json, "\n".join([head, *_lines(manifest.training, "  ")]))
+    training = dict(manifest.training)
+    table = _source_table(training.pop("sources", {}))
+    show(facts, as_json, "\n".join([head, *_lines(training, "  "), *table]))
+
+
+def _source_table(sources: dict[str, dict[str, float]]) -> list[str]:
+    if not sources:
+        return []
+    width = max(map(len, [*sources, "source"]))
+    lines = [
+        "",
+        f"  {'source':{width}}" + "".join(f"{name:>12}" for name in next(iter(sources.values()))),
+    ]
+    for name, row in sources.items():
+        numbers = "".join(f"{value:12.3f}" for value in row.values())
+        lines.append(f"  {name:{width}}{numbers}  {'#' * round(30 * row['weight'])}")
+    return lines
 
 
 def _lines(facts: dict[str, Any], indent: str = "") -> list[str]:

@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import safetensors.numpy
 from pydantic import BaseModel, PositiveFloat, PositiveInt
@@ -17,6 +17,7 @@ from macs_deploy.core.types import Array
 
 SHIPPED = Path(__file__).parents[1] / "models"
 DEFAULT_MODEL = "general"
+SHIPPED_SOURCES = (DEFAULT_MODEL, "cremi-a", "snemi3d", "fib25")
 PRECISIONS = ("int8", "float32")
 """Fastest first."""
 MAX_RESAMPLING = 16
@@ -63,6 +64,39 @@ class TrainingData(BaseModel):
     terms: str | None = None
 
 
+class ForeignSpec(BaseModel):
+    """How to feed an imported ONNX graph, and how to read its answer."""
+
+    gain: list[float]
+    offset: list[float]
+    """For each input channel: x = gain × grey + offset."""
+    clip: tuple[float, float] | None = None
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    """Left, right, top and bottom, from a tile to the graph's fixed size."""
+    activation: str
+    """What makes a probability of its output: sigmoid, softmax or none."""
+    channel: int
+    inverted: bool
+    halo_px: int = 0
+    stride_px: int = 16
+    tile_px: tuple[int, int] | None = None
+
+
+class MemberSpec(BaseModel):
+    name: str
+    architecture: str
+    width: int | None = None
+    weight: float
+    factor: float = 1.0
+    """The ensemble's pixels along one of this member's."""
+    foreign: ForeignSpec | None = None
+
+    @classmethod
+    def of(cls, name: str, source: "Model", weight: float) -> Self:
+        form = source.manifest
+        return cls(name=name, architecture=form.architecture, width=form.width, weight=weight)
+
+
 class Manifest(Versioned):
     name: str
     kind: Literal["source", "import", "ensemble", "student"]
@@ -73,10 +107,13 @@ class Manifest(Versioned):
     halo_px: int = 0
     stride_px: PositiveInt = 16
     block_px: PositiveInt = 1024
-    """The side of the largest block whose activations fit a thread's share of memory."""
+    tile_px: tuple[int, int] | None = None
+    """The graph's one input size, if it has a fixed one or pools globally."""
     outputs: list[str] = []
     """The graph's outputs. Without `variance`, the model scores by entropy."""
     parents: list[str] = []
+    weights: dict[str, float] = {}
+    members: list[MemberSpec] = []
     training_data: list[TrainingData] = []
     training: dict[str, Any] = {}
     parity: dict[str, Parity] = {}

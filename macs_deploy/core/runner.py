@@ -47,6 +47,41 @@ def run_image(runner: Runner, grey: Bytes) -> dict[str, Array]:
     return {name: v[0, 0] if v.shape[1] == 1 else v[0] for name, v in outputs.items()}
 
 
+def tile_grid(tile_px: tuple[int, int]) -> tuple[int, tuple[int, int]]:
+    """The side of the part of a fixed tile that is kept, and the margins above and left of it."""
+    short = min(tile_px)
+    step = max(32, (short - short // 4) // 32 * 32)
+    top, left = ((n - step) // 2 // POOL_PX * POOL_PX for n in tile_px)
+    return step, (top, left)
+
+
+def on_tiles(runner: Runner, tile_px: tuple[int, int] | None) -> Runner:
+    """Runs a graph of fixed size over any image whose sides divide by the grid's step."""
+    if tile_px is None:
+        return runner
+    step, (top, left) = tile_grid(tile_px)
+    height, width = tile_px
+
+    def kept(values: Array) -> Array:
+        scale = height // values.shape[2]
+        return values[
+            ..., top // scale : (top + step) // scale, left // scale : (left + step) // scale
+        ]
+
+    def run(pixels: Bytes) -> dict[str, Array]:
+        rows, columns = (range(0, n, step) for n in pixels.shape[2:])
+        padded = np.pad(pixels, [(0, 0), (0, 0), (top, height), (left, width)], "symmetric")
+        tiles = [
+            [runner(padded[..., y : y + height, x : x + width].copy()) for x in columns]
+            for y in rows
+        ]
+        return {
+            name: np.block([[kept(t[name]) for t in row] for row in tiles]) for name in tiles[0][0]
+        }
+
+    return run
+
+
 def disagreement(result: dict[str, Array], expected: dict[str, Array]) -> float:
     """The largest, over `result`'s outputs, of the mean error relative to the mean magnitude."""
     errors = []

@@ -27,8 +27,11 @@ class Squares:
     """The amplitude, in grey levels, of what is not noise; 0 where that is too little to tell."""
 
     def tissue(self, floor: float) -> Mask:
-        # `structure` is pooled over 3 × 3 squares and so spills into resin; this takes that back.
-        return ~(neighbourhood_sum((self.structure <= floor) & ~self.padded) | self.padded)
+        # `structure` is pooled over 3 × 3 squares and so spills into resin. This takes that back
+        # wherever resin lies along a side, but not around the odd square of empty cytoplasm.
+        plain = (self.structure <= floor) & ~self.padded
+        tissue: Mask = ~(plain | self.padded) & (neighbourhood_sum(plain.view(np.uint8)) < 3)
+        return tissue
 
     def live(self, floor: float) -> Mask:
         """Where predictions are kept: a square beyond the tissue, so that no membrane is cut."""

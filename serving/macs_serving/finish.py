@@ -39,11 +39,10 @@ def finish_run(
     make_folders(run.path)
     cards: dict[int, Card] = {}
     for volume in record.volumes:
-        # In file order, so that neighbours share what has been decoded.
-        if patches := sorted(
-            (p for p in run.queue if p.volume == volume.name), key=lambda p: p.box.start
-        ):
+        if patches := [patch for patch in run.queue if patch.volume == volume.name]:
             plan = plan_crops(volume)
+            # In file order, so that neighbours share what has been decoded.
+            patches.sort(key=lambda p: (p.z // plan.volume.chunks[0], p.y, p.x))
             made = ordered_map(partial(crop, plan), patches, plan.engine.threads)
             cards |= {rank: card for rank, card in made if card}
     write_report(run, grids, cards)

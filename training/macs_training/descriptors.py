@@ -16,7 +16,7 @@ from macs_training.windows import as_batch
 @torch.no_grad()
 def fit_components(network: Network, images: Iterable[Bytes]) -> Tensor:
     """(8, D): the directions in which the mean features of small patches differ most."""
-    deepest = (network.activations(as_batch(image)).deepest for image in images)
+    deepest = (network.deepest(as_batch(image)) for image in images)
     means = torch.cat(
         [F.avg_pool2d(d, GRID_PX // network.deepest_px)[0].flatten(1) for d in deepest], 1
     )

@@ -1,40 +1,35 @@
 """φ(x), the global maximum of a network's deepest features, for comparing domains."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
 from macs_deploy.core.types import Array, Bytes
-from macs_training.crops import Pool
-from macs_training.networks import Network
-from macs_training.windows import as_batch, sample_windows
+from macs_training.networks.base import Predictor
+from macs_training.windows import as_batch
 
 PATCH_PX = 128
-DOMAIN_WINDOWS = 64
-
-Features = Callable[[Bytes], Array]
-"""An image to its deepest features, (D, h, w)."""
+DOMAIN_PATCHES = 256
 
 
-def network_features(network: Network) -> Features:
-    @torch.no_grad()
-    def features(grey: Bytes) -> Array:
-        return network.activations(as_batch(grey)).deepest[0].numpy()
+@torch.no_grad()
+def embed(source: Predictor, images: Iterable[Bytes], limit: int = DOMAIN_PATCHES) -> Array:
+    """One row for each of at most `limit` patches, and at least two.
 
-    return features
-
-
-def embed(features: Features, images: Iterable[Bytes]) -> Array:
-    """One row per 128 px patch. A maximum grows with the area, so all patches have one size."""
-    rows = []
+    A maximum grows with the area, so all of a source's patches have one size.
+    """
+    shape = source.tile_px or (max(PATCH_PX, source.stride_px),) * 2
+    patches: list[Bytes] = []
     for image in images:
-        image = np.pad(image, [(0, max(0, PATCH_PX - n)) for n in image.shape], mode="symmetric")
-        patches = np.lib.stride_tricks.sliding_window_view(image, (PATCH_PX, PATCH_PX))
-        for patch in patches[::PATCH_PX, ::PATCH_PX].reshape(-1, PATCH_PX, PATCH_PX):
-            rows.append(features(patch).max((1, 2)))
-    return np.array(rows, np.float32)
-
-
-def embed_domain(features: Features, pools: Sequence[Pool]) -> Array:
-    return embed(features, (window.grey for window in sample_windows(pools, DOMAIN_WINDOWS)))
+        image = np.pad(
+            image,
+            [(0, max(0, a - n)) for a, n in zip(shape, image.shape, strict=True)],
+            "symmetric",
+        )
+        windows = np.lib.stride_tricks.sliding_window_view(image, shape)
+        patches += [patch for row in windows[:: shape[0], :: shape[1]] for patch in row]
+    patches += [patches[0][::-1].copy()] * (len(patches) == 1)
+    picks = np.linspace(0, len(patches) - 1, min(limit, len(patches))).astype(int)
+    rows = [source.deepest(as_batch(patches[i])).amax((2, 3)) for i in picks]
+    return torch.cat(rows).numpy()

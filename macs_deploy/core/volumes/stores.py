@@ -12,10 +12,11 @@ import tensorstore as ts
 
 from macs_deploy.core.box import Box
 from macs_deploy.core.errors import require
+from macs_deploy.core.threads import usable_cores
 from macs_deploy.core.volumes.arrays import array_volume
 from macs_deploy.core.volumes.containers import choose_array
 from macs_deploy.core.volumes.spacing import from_attributes, nanometres, spacing_of
-from macs_deploy.core.volumes.volume import Spacing, Volume, identify_files
+from macs_deploy.core.volumes.volume import CACHE_BYTES, Spacing, Volume, identify_files
 
 Json = dict[str, Any]
 PRECOMPUTED = "neuroglancer_precomputed"
@@ -23,7 +24,10 @@ FORMATS = {"zarr": "Zarr v2", "zarr3": "Zarr v3", "n5": "N5", PRECOMPUTED: "prec
 
 # By default tensorstore retries an unreachable server for a quarter of an hour.
 _RETRIES = {"max_retries": 5, "initial_delay": "0.1s", "max_delay": "2s"}
-_CONTEXT = ts.Context({f"{name}_request_retries": _RETRIES for name in ("http", "s3", "gcs")})
+_CONTEXT = ts.Context(
+    {f"{name}_request_retries": _RETRIES for name in ("http", "s3", "gcs")}
+    | {"cache_pool": {"total_bytes_limit": CACHE_BYTES}}
+)
 
 
 def open_store(address: str) -> Volume:
@@ -60,7 +64,10 @@ def _members(group: Path) -> Iterator[str]:
 def _open_array(address: str, ome: tuple[str, Spacing] | None) -> Volume:
     driver, attributes = _describe(address)
     require(driver, f"{address} is missing, or is no array.")
-    spec = {"driver": driver, "kvstore": _kvstore(address)}
+    spec: Json = {"driver": driver, "kvstore": _kvstore(address), "recheck_cached_data": False}
+    # One pool bounds the memory of all volumes together. With a resource of its own, a volume
+    # that is opened again has a cache of its own, and sees no chunk from before it changed.
+    spec["context"] = {"data_copy_concurrency": {"limit": usable_cores()}}
     array = ts.open(spec, read=True, context=_CONTEXT).result()
     if driver in ("n5", PRECOMPUTED):
         array = array.T

@@ -13,13 +13,13 @@ from tifffile import PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 
 from macs_deploy.core.box import Box, ceil_div
 from macs_deploy.core.errors import require
-from macs_deploy.core.types import Array
+from macs_deploy.core.types import Array, Triple
 from macs_deploy.core.volumes.spacing import nanometres, spacing_of
 from macs_deploy.core.volumes.volume import (
     Spacing,
     Volume,
     by_section,
-    decoded,
+    from_chunks,
     identify_files,
     read_raw,
 )
@@ -165,29 +165,20 @@ def _segment_shape(page: TiffPage) -> tuple[int, int]:
 def _segmented(path: Path, page: TiffPage, offsets: Array, sizes: Array) -> Plane:
     """Decodes only the strips or tiles that a box touches."""
     rows, columns = _segment_shape(page)
-    across, decode, token = ceil_div(page.imagewidth, columns), page.decode, object()
+    across, decode = ceil_div(page.imagewidth, columns), page.decode
 
-    def segment(index: int) -> Array:
+    def segment(start: Triple) -> Array:
+        index = start[1] // rows * across + start[2] // columns
         with path.open("rb") as file:
             file.seek(offsets[index])
             data = file.read(sizes[index]) or None  # A sparse file leaves blank tiles out.
         pixels, _, shape = decode(
             data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader
         )
-        return np.zeros(shape[1:], page.dtype) if pixels is None else pixels[0]
+        return np.zeros(shape, page.dtype) if pixels is None else pixels
 
-    def read(box: Box) -> Array:
-        box = box.section(0)
-        out = np.empty((*box.shape[1:], page.shaped[-1]), page.dtype)
-        for part in box.split((1, rows, columns)):
-            row, column = part.y.start // rows, part.x.start // columns
-            index = row * across + column
-            pixels = decoded((token, index), lambda: segment(index))  # noqa: B023
-            origin = Box.at((0, row * rows, column * columns), (1, rows, columns))
-            out[part.within(box)[1:]] = pixels[part.within(origin)[1:]]
-        return out
-
-    return read
+    fetch = from_chunks((1, rows, columns), segment)
+    return lambda box: fetch(box.section(0))[0]
 
 
 def _appearance(page: TiffPage) -> tuple[Callable[[Array], Array], list[str]]:

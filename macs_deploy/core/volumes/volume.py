@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from macs_deploy.core.types import Array, Triple
 MAX_SIDE_PX = 1 << 21
 MAX_PIXELS = 10**15
 MAX_CHUNK_BYTES = 1 << 30
-CACHE_BYTES = 192 << 20
+CACHE_BYTES = 160 << 20
 
 Spacing = tuple[float | None, float | None, float | None]
 """Nanometres along z, y and x, where known."""
@@ -131,5 +131,23 @@ def by_section(read: Callable[[int, Box], Array]) -> Callable[[Box], Array]:
     def fetch(box: Box) -> Array:
         sections = [read(z, box) for z in box.z]
         return sections[0][None] if len(sections) == 1 else np.stack(sections)
+
+    return fetch
+
+
+def from_chunks(shape: Triple, decode: Callable[[Triple], Array]) -> Callable[[Box], Array]:
+    """Reads boxes, given a way to decode the chunk of `shape` that starts at a position."""
+    token = object()
+
+    def fetch(box: Box) -> Array:
+        out = None
+        for part in box.split(shape):
+            z, y, x = (a // n * n for a, n in zip(part.start, shape, strict=True))
+            chunk = decoded((token, z, y, x), partial(decode, (z, y, x)))
+            if out is None:
+                out = np.empty(box.shape + chunk.shape[3:], chunk.dtype)
+            out[part.within(box)] = chunk[part.within(Box.at((z, y, x), shape))]
+        assert out is not None
+        return out
 
     return fetch

@@ -9,9 +9,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from macs_deploy.core.errors import MacsError, explained, needs_extra, require, require_choice
+from macs_deploy.core.grid import pad_to
 from macs_deploy.core.model import PRECISIONS, SELF_TEST, Model
 from macs_deploy.core.progress import log
-from macs_deploy.core.runner import PIXELS, UNCHECKED, Runner, disagreement, run_image
+from macs_deploy.core.runner import PIXELS, UNCHECKED, Runner, disagreement, on_tiles, run_image
 from macs_deploy.core.types import Bytes
 
 DEVICES = {"openvino": ("cpu",), "onnxruntime": ("cpu", "cuda")}
@@ -78,18 +79,23 @@ def open_engine(
     # A damaged model is an error, not a reason to try the next candidate.
     graphs = {p: model.graph(p) for p in offered}
     expected = model.arrays(SELF_TEST)
-    test = expected.pop(PIXELS)
+    test, tile = expected.pop(PIXELS), model.manifest.tile_px
+    sample = [
+        pad_to(w, model.manifest.stride_px)
+        for w in tissue[:: 1 + (len(tissue) - 1) // SPOT_CHECK_WINDOWS or 1]
+    ]
 
     failures = []
     for name in runtimes:
         for level in offered if precision == "auto" else [precision]:
             try:
-                runner = open_runner(graphs[level], outputs, threads, name, device)
+                runner = on_tiles(open_runner(graphs[level], outputs, threads, name, device), tile)
                 with explained(f"{name} cannot run the {level} graph"):
                     checks = {"the model's self-test": (_maps(runner, [test]), expected)}
                     if level != "float32" and tissue:
-                        exact = open_runner(graphs["float32"], outputs, 1, name, device)
-                        sample = tissue[:: 1 + (len(tissue) - 1) // SPOT_CHECK_WINDOWS]
+                        exact = on_tiles(
+                            open_runner(graphs["float32"], outputs, 1, name, device), tile
+                        )
                         checks["a spot check on this volume"] = (
                             _maps(runner, sample),
                             _maps(exact, sample),

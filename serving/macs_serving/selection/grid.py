@@ -17,7 +17,7 @@ from macs_serving.cells import CHANNELS, RANKING, covered
 from macs_serving.run import VolumeRecord
 from macs_serving.scores import open_scores, shard_shape
 
-MIN_TISSUE = 0.9
+MIN_TISSUE = 0.85
 MINIMA = [CHANNELS.index(name) for name in ("darkest", "smoothest")]
 MAXIMA = [CHANNELS.index(name) for name in ("brightest", "roughest")]
 CANDIDATE = np.dtype(

@@ -18,13 +18,27 @@ class Activations(NamedTuple):
     """(N, D, h, w): the end of the encoder."""
 
 
-class Network(nn.Module):
+class Predictor(nn.Module):
     """Normalised grey levels (N, 1, H, W) to membrane logits. H and W divide by `stride_px`."""
 
-    default_width: ClassVar[int]
-    halo_px: ClassVar[int]
+    halo_px: int
     """Context beyond which nothing changes a block that lies on the pooling grid."""
-    stride_px: ClassVar[int] = 16
+    stride_px = 16
+    block_px = 512
+    """The side of the largest block whose activations fit a thread's share of memory."""
+    tile_px: tuple[int, int] | None = None
+    """The one input size that it takes, if there is only one."""
+    has_batch_norm = True
+
+    def deepest(self, grey: Tensor) -> Tensor:
+        """The features at the end of the encoder."""
+        raise NotImplementedError
+
+
+class Network(Predictor):
+    """A predictor that can be trained."""
+
+    default_width: ClassVar[int]
     deepest_px: ClassVar[int] = 16
     """The pixels along one position of the deepest features."""
 
@@ -35,6 +49,8 @@ class Network(nn.Module):
         super().__init__()
         self.shuffle = shuffle
         self.head = nn.Conv2d(features, shuffle**2, 1)
+        floats_per_pixel = features / shuffle**2
+        self.block_px = 2048 if floats_per_pixel <= 2 else 1024 if floats_per_pixel <= 16 else 512
         # Stored with the weights, because an imported network brings its own input scale.
         self.register_buffer("grey_mean", torch.tensor(GREY_MEAN))
         self.register_buffer("grey_std", torch.tensor(GREY_STD))
@@ -46,8 +62,14 @@ class Network(nn.Module):
     def decode(self, levels: list[Tensor]) -> Tensor:
         raise NotImplementedError
 
+    def _levels(self, grey: Tensor) -> list[Tensor]:
+        return self.encode((grey - self.grey_mean) / self.grey_std)
+
+    def deepest(self, grey: Tensor) -> Tensor:
+        return self._levels(grey)[-1]
+
     def activations(self, grey: Tensor) -> Activations:
-        levels = self.encode((grey - self.grey_mean) / self.grey_std)
+        levels = self._levels(grey)
         features = self.decode(levels)
         return Activations(self.head(features), features, levels[-1])
 

@@ -1,0 +1,79 @@
+"""What the benchmarks share: the real data, large volumes made from it, and timed commands."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from macs_deploy.core.threads import usable_cores
+
+PIXEL_NM = {"cremi-a": 4, "snemi3d": 6, "fib25": 10, "isbi2012": 4, "vnc": 4.6}
+COMMAND = [str(Path(sys.executable).with_name("macs-deploy"))]
+
+
+def data() -> Path:
+    if "MACS_DATA" not in os.environ:
+        sys.exit("Set MACS_DATA to the folder that holds domains/ (see docs/benchmarks.md).")
+    return Path(os.environ["MACS_DATA"]).resolve()
+
+
+def domain(name: str) -> Path:
+    return data() / "domains" / name
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = info.partition("model name\t: ")[2].partition("\n")[0] or platform.processor()
+    flags = [flag for flag in ("avx2", "avx512_vnni", "avx512_bf16") if flag in info]
+    return f"{usable_cores()} cores of {name} ({', '.join(flags)})"
+
+
+def real_sections(count: int, side: int = 4096):
+    """Mosaics of vnc's 1024² sections, each turned and mirrored at random: tissue throughout."""
+    images = [np.array(Image.open(path)) for path in sorted(domain("vnc").glob("*/raw/*.png"))]
+    rng, across = np.random.default_rng(0), -(-side // 1024)
+
+    def piece():
+        return np.rot90(images[rng.integers(len(images))], rng.integers(4))[:: rng.choice([1, -1])]
+
+    for _ in range(count):
+        yield np.block([[piece() for _ in range(across)] for _ in range(across)])[:side, :side]
+
+
+def timed(*arguments, command=COMMAND) -> tuple[float, float]:
+    """Seconds and peak memory in MB of a whole command."""
+    # A fresh small parent: Linux carries a process's peak memory over to the program it starts.
+    measure = (
+        "import json, resource, subprocess, sys, time; start = time.perf_counter();"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000;"
+        "print(json.dumps([time.perf_counter() - start, peak]))"
+    )
+    line = [sys.executable, "-c", measure, *command, *map(str, arguments)]
+    result = subprocess.run(line, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return tuple(json.loads(result.stdout))
+
+
+def seconds(function, *arguments, **options) -> float:
+    start = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def row(*cells) -> None:
+    """One line of a Markdown table."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))

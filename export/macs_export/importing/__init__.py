@@ -1,0 +1,1 @@
+"""Reads other people's networks. Nothing here runs code from a file."""
