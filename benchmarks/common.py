@@ -27,6 +27,22 @@ def domain(name: str) -> Path:
     return data() / "domains" / name
 
 
+def work_folder(parser) -> None:
+    parser.add_argument(
+        "--work", type=Path, required=True, help="keeps models and finished results"
+    )
+    parser.add_argument("--domains", nargs="+", default=list(PIXEL_NM), choices=list(PIXEL_NM))
+
+
+def remembered(path: Path, compute):
+    """So that a long benchmark can be stopped, or split over processes by domain."""
+    if not path.exists():
+        result = json.dumps(compute())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(result)
+    return json.loads(path.read_text())
+
+
 def hardware() -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = info.partition("model name\t: ")[2].partition("\n")[0] or platform.processor()

@@ -17,11 +17,14 @@ if TYPE_CHECKING:
     from macs_deploy.api.distill import distill as distill
     from macs_deploy.api.evaluate import evaluate as evaluate
     from macs_deploy.api.export import export as export
+    from macs_deploy.api.finetune import finetune as finetune
     from macs_deploy.api.import_model import import_model as import_model
     from macs_deploy.api.info import info as info
     from macs_deploy.api.predict import predict as predict
+    from macs_deploy.api.queue import queue as queue
     from macs_deploy.api.score import score as score
     from macs_deploy.api.select import select as select
+    from macs_deploy.api.simulate import simulate as simulate
     from macs_deploy.api.train import train as train
     from macs_deploy.api.weigh import weigh as weigh
 
@@ -32,11 +35,14 @@ _COMMANDS = (
     "distill",
     "evaluate",
     "export",
+    "finetune",
     "import_model",
     "info",
     "predict",
+    "queue",
     "score",
     "select",
+    "simulate",
     "train",
     "weigh",
 )

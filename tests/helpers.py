@@ -71,6 +71,17 @@ def save_store(path, array, driver="zarr3", chunks=None, **spec):
     return path
 
 
+def save_precomputed(v, path="v", resolution=(4, 4, 40)):
+    scale = {
+        "size": v.shape[::-1],
+        "voxel_offset": [100, 20, 7],
+        "resolution": resolution,
+        "encoding": "raw",
+    }
+    more = {"scale_metadata": scale, "multiscale_metadata": {"num_channels": 1}}
+    return save_store(path, v.T[..., None], "neuroglancer_precomputed", [64, 64, 4, 1], **more)
+
+
 def read_zarr(path, level=0):
     spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{path}/{level}"}}
     return ts.open(spec).result().read().result()

@@ -15,7 +15,7 @@ import tifffile
 from PIL import Image
 
 import macs_deploy
-from helpers import cells, places, save_sections, save_store, score
+from helpers import cells, places, save_precomputed, save_sections, save_store, score
 from macs_deploy import MacsError
 from macs_deploy.core.box import Box
 from macs_deploy.core.volumes import open_volume, pixel_size_nm
@@ -84,17 +84,6 @@ def hdf5(array, inside="", **options):
 def mrc(array):
     mrcfile.write("v.mrc", array)
     return "v.mrc"
-
-
-def precomputed(v, path="v", resolution=(4, 4, 40)):
-    scale = {
-        "size": v.shape[::-1],
-        "voxel_offset": [100, 20, 7],
-        "resolution": resolution,
-        "encoding": "raw",
-    }
-    more = {"scale_metadata": scale, "multiscale_metadata": {"num_channels": 1}}
-    return save_store(path, v.T[..., None], "neuroglancer_precomputed", [64, 64, 4, 1], **more)
 
 
 def ome_zarr(v, version=2, inside="", nm=4):
@@ -171,7 +160,7 @@ LOSSLESS = {
     "hdf5-zyxc": lambda v: hdf5(v[..., None]),
     "n5": lambda v: save_store("v.n5", v.T, "n5", [64, 64, 4]),
     "n5-group": n5_group,
-    "precomputed": precomputed,
+    "precomputed": save_precomputed,
     "zarr2": lambda v: save_store("v.zarr", v, "zarr", [64, 64, 64]),
     "zarr3": lambda v: save_store("v.zarr", v, chunks=[2, 128, 128]),
     "zarr3-xyz": lambda v: save_store("v.zarr", v.T, metadata={"dimension_names": list("xyz")}),
@@ -218,7 +207,7 @@ def test_jpeg_compressed_tiff_is_close(stack):
 
 
 def test_precomputed_keeps_its_offset_and_reads_absent_chunks_as_blank(stack):
-    precomputed(stack)
+    save_precomputed(stack)
     next(Path("v").glob("*/100-164_20-84_7-11")).unlink()
     volume = open_volume("precomputed://v")
     assert volume.offset == (7, 20, 100)
@@ -257,8 +246,8 @@ def cremi_style(v):
         (lambda v: tiff(v, resolution=(72, 72), resolutionunit="inch"), None),
         (lambda v: ome_zarr(v, nm=5), 5),
         (lambda v: ome_zarr(v, 3, "/s1", nm=5), 10),
-        (lambda v: precomputed(v, resolution=(5, 5, 30)), 5),
-        (lambda v: precomputed(v, resolution=(1, 1, 1)), None),
+        (lambda v: save_precomputed(v, resolution=(5, 5, 30)), 5),
+        (lambda v: save_precomputed(v, resolution=(1, 1, 1)), None),
         (lambda v: save_store("v.n5", v.T, "n5", metadata={"resolution": [5, 5, 40]}), 5),
         (lambda v: mrcfile.write("v.mrc", v.astype("i2"), voxel_size=50) or "v.mrc", 5),
         (cremi_style, 5),
@@ -363,7 +352,7 @@ BROKEN = {
     "wrong-dataset": (lambda v: hdf5(v, "/rav"), "It holds.*volumes/raw"),
     "blank": (np.zeros_like, "no tissue"),
     "noise": (lambda v: np.random.default_rng(0).normal(size=v.shape), "no tissue"),
-    "oblong-pixels": (lambda v: precomputed(v, resolution=(4, 40, 4)), "not square"),
+    "oblong-pixels": (lambda v: save_precomputed(v, resolution=(4, 40, 4)), "not square"),
 }
 
 

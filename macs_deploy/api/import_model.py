@@ -130,7 +130,7 @@ def _import_graph(
     )
     sigmoid = bool(package and package.ends_in_sigmoid)
     spec, name = conventions.describe(
-        graph, scalings, channel, sigmoid, probes, lambda g: guide.predict(g) > 0.5
+        graph, scalings, channel, sigmoid, probes, lambda g: guide.predict(g) > 0.5, open_runner
     )
     source = Foreign(graph.path, spec, open_runner)
     write_arrays(folder / EMBEDDINGS, {"embeddings": embed(source, tissue)})

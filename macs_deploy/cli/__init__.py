@@ -8,15 +8,14 @@ from typing import Annotated
 import typer
 
 import macs_deploy
-from macs_deploy.cli import adaptation, models, volumes
+from macs_deploy.cli import adaptation, annotation, models, volumes
 from macs_deploy.core.progress import log
 
 USER_ERROR = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.add_typer(volumes.app)
-app.add_typer(adaptation.app)
-app.add_typer(models.app)
+for group in (volumes, adaptation, annotation, models):
+    app.registered_commands += group.app.registered_commands
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,6 +8,10 @@ class MacsError(Exception):
     """Its message names the cause and, where there is one, the remedy."""
 
 
+class NoPatches(MacsError):
+    """Nothing is left to queue."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise MacsError(message)

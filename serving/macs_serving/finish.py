@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from macs_deploy.core.errors import require
+from macs_deploy.core.errors import NoPatches
 from macs_deploy.core.progress import log
 from macs_deploy.core.threads import ordered_map
 from macs_serving.crops import make_folders, write_crop
@@ -23,12 +23,12 @@ def finish_run(
         Grid(volume, run.path / volume.scores, settings.patch // 2) for volume in record.volumes
     ]
     record.patches = choose(grids, settings, earlier)
-    require(
-        run.queue,
-        f"No patch of {settings.patch} px lies wholly in tissue"
-        + (", outside the excluded runs' patches" if earlier else "")
-        + ". Try a smaller --patch, or a larger --roi or --mask.",
-    )
+    if not run.queue:
+        raise NoPatches(
+            f"No patch of {settings.patch} px lies wholly in tissue"
+            + (", outside the excluded runs' patches" if earlier else "")
+            + ". Try a smaller --patch, or a larger --roi or --mask."
+        )
     if len(run.queue) < settings.k:
         log.info("Only %d of %d patches fit in the tissue.", len(run.queue), settings.k)
 

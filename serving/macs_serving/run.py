@@ -80,6 +80,16 @@ class VolumeRecord(BaseModel):
     def extent(self) -> Box:
         return Box.parse(self.roi, self.shape)
 
+    @property
+    def spacing_nm(self) -> tuple[float, float, float]:
+        """For viewers, which need some size: 1 where it is unknown."""
+        size = self.pixel_size_nm or 1.0
+        return self.section_nm or size, size, size
+
+    def in_viewer(self, box: Box) -> Box:
+        z, y, x = (a + b for a, b in zip(box.start, self.offset, strict=True))
+        return Box.at((z, y, x), box.shape)
+
     def is_same_data(self, other: Self) -> bool:
         """By content, so that a volume is still known after it has been moved or converted."""
         same_levels = self.levels[0] == other.levels[0] and abs(self.levels[1]) == abs(
@@ -142,8 +152,7 @@ class Run:
         return next(volume for volume in self.record.volumes if volume.name == patch.volume)
 
     def rejected(self) -> list[Patch]:
-        stems = {path.name.split(".")[0] for path in (self.path / "rejected").glob("*")}
-        ranks = {int(stem) for stem in stems if stem.isdecimal()}
+        ranks = {rank_of(path) for path in (self.path / "rejected").glob("*")}
         return [patch for patch in self.queue if patch.rank in ranks]
 
     def summary(self) -> dict[str, Any]:
@@ -156,6 +165,12 @@ class Run:
             writer.writeheader()
             writer.writerows(patch.model_dump() for patch in self.queue)
         (self.path / RECORD).write_text(self.record.model_dump_json(indent=2) + "\n", "utf-8")
+
+
+def rank_of(path: Path) -> int:
+    """7 for 0007.tif; 0 for a name that is no rank."""
+    stem = path.name.split(".")[0]
+    return int(stem) if stem.isdecimal() else 0
 
 
 def open_run(run: "PathLike | Run") -> Run:

@@ -1,9 +1,11 @@
 """Charts of source weights and of learning curves."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 
@@ -21,3 +23,24 @@ def draw_weights(path: Path, table: Mapping[str, Mapping[str, Any]]) -> None:
         axes.margins(x=0.25)
         axes.spines[:].set_visible(False)
     figure.savefig(path)
+
+
+def draw_curves(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Each strategy's mean over the rows of a round, with their range as a band."""
+    figure = Figure((9, 3.4), layout="constrained")
+    titles = {"dice": "Dice (higher is better)", "vi": "VI (lower is better)"}
+    for axes, metric in zip(figure.subplots(1, 2), titles, strict=True):
+        for strategy in dict.fromkeys(row["strategy"] for row in rows):
+            rounds = defaultdict(list)
+            for row in (row for row in rows if row["strategy"] == strategy):
+                rounds[row["round"]].append((100 * row["share"], row[metric]))
+            groups = [np.array(points).T for points in rounds.values()]
+            x, y = np.array([group.mean(1) for group in groups]).T
+            axes.plot(x, y, "o-", label=strategy, markersize=4)
+            axes.fill_between(
+                x, [g[1].min() for g in groups], [g[1].max() for g in groups], alpha=0.2
+            )
+        axes.set(title=titles[metric], xlabel="Labelled share of the volume, %")
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=130)

@@ -13,16 +13,13 @@ from macs_deploy.core.progress import log
 from macs_deploy.core.survey import survey
 from macs_deploy.core.types import Bytes
 from macs_deploy.core.volumes import Volume, image_files, open_volume, pixel_size_nm
-from macs_training.labels import decode_labels
+from macs_training.labels import MEMBRANE_NM, MEMBRANE_PX, decode_labels
 
 SPLITS = ("train", "val", "test")
 RAW_NAMES = ("raw", "images", "image", "em")
 MASK_NAMES = ("membranes", "masks", "mask")
 ID_NAMES = ("labels", "label", "ids")
 MAX_PIXELS = 10**9
-MEMBRANE_NM = 24.0
-MEMBRANE_PX = 4.0
-"""The width drawn between neuron ids: in nm, or in pixels if their size is unknown."""
 VAL_SHARE = 0.15
 
 

@@ -31,6 +31,10 @@ class Recipe:
     crop_px: int = 128
     learning_rate: float = 4e-3
     augmentation: Augmentation = field(default_factory=Augmentation)
+    gamma: float = 0.0
+    """The weight of ‖θ − θ*‖², which holds the weights near an anchor θ*."""
+    fixed_statistics: bool = False
+    """Batch norm keeps its means and variances: a few patches would skew them."""
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, f"--steps is {self.steps}, but must be at least 1.")
@@ -66,13 +70,16 @@ def fit(
     loss: Callable[[Tensor, Tensor, Tensor], Tensor] = segmentation_loss,
     validate: Callable[[Network], float] | None = None,
     checkpoint: Path | None = None,
+    anchor: Sequence[Tensor] = (),
 ) -> float | None:
     """Train in place. With `validate`, keep the weights that it rates highest; return the rating.
 
     If `checkpoint` exists, training continues from it and ends as an unbroken run would have.
     """
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.02, fused=True)
+    optimiser = torch.optim.AdamW(
+        network.parameters(), weight_decay=0.0 if anchor else 0.02, fused=True
+    )
     state: dict[str, Any] = {"step": 0, "best": None, "rating": None}
     if checkpoint and checkpoint.exists():
         with explained(f"Cannot continue from {checkpoint}; delete it to start again"):
@@ -88,9 +95,9 @@ def fit(
         num_workers=0 if device.type == "cpu" else min(8, torch.get_num_threads()),
         pin_memory=device.type == "cuda",
     )
-    generator = torch.Generator(device)
+    generator, anchor = torch.Generator(device), [start.to(device) for start in anchor]
     mixed, saved = _mixed_precision(device), time.monotonic()
-    network.train()
+    network.train(not recipe.fixed_statistics)
     with progress("Training", recipe.steps, "steps", done=steps.start) as advance:
         for step, batch in zip(steps, batches, strict=True):
             grey, target, judged = batch.to(device, non_blocking=True).contiguous().split(1, dim=1)
@@ -100,6 +107,9 @@ def fit(
                 logits = network(grey)
             optimiser.zero_grad()
             loss(logits.float(), target / 255, judged / 255).backward()
+            for parameter, start in zip(network.parameters(), anchor, strict=False):
+                assert parameter.grad is not None  # The γ term's gradient, added directly.
+                parameter.grad.add_(parameter.detach() - start, alpha=2 * recipe.gamma)
             optimiser.param_groups[0]["lr"] = recipe.rate(step)
             optimiser.step()
 
@@ -108,7 +118,7 @@ def fit(
                 rating = validate(network.eval())
                 if state["rating"] is None or rating >= state["rating"]:
                     state.update(rating=rating, best=copy.deepcopy(network.state_dict()))
-                network.train()
+                network.train(not recipe.fixed_statistics)
             due = time.monotonic() - saved > CHECKPOINT_SECONDS or done == recipe.steps
             if checkpoint and due:
                 state.update(network=network.state_dict(), optimiser=optimiser.state_dict())

@@ -9,6 +9,9 @@ from macs_deploy.core.errors import require
 from macs_deploy.core.types import MEMBRANE, NOT_JUDGED, Array, Bytes, Mask
 
 MAX_MEMBRANE_SHARE = 0.6
+MEMBRANE_NM = 24.0
+MEMBRANE_PX = 4.0
+"""The width drawn between neuron ids: in nm, or in pixels if their size is unknown."""
 
 
 def decode_labels(
@@ -22,7 +25,7 @@ def decode_labels(
     values = np.unique(np.concatenate([np.unique(label) for label in labels]))
     require(len(values) > 1, f"Every label in {name} is {values[0]}, so nothing is marked.")
     unjudged = len(values) == 3 and values.tolist() == [0, NOT_JUDGED, MEMBRANE]
-    if len(values) > 2 and not unjudged and not _is_blurred_mask(labels, values):
+    if len(values) > 2 and not unjudged and not is_blurred_mask(labels, values):
         return [membranes_from_ids(ids, width_px) * np.uint8(MEMBRANE) for ids in labels]
 
     middle = values[0] if len(values) == 2 else (float(values[0]) + float(values[-1])) / 2
@@ -60,7 +63,7 @@ def membranes_from_ids(ids: Array, width_px: float) -> Mask:
     return membrane
 
 
-def _is_blurred_mask(labels: Sequence[Array], values: Array) -> bool:
+def is_blurred_mask(labels: Sequence[Array], values: Array) -> bool:
     """Resizing or JPEG leaves a mask with many values, nearly all of them close to its ends."""
     top = float(values[-1])
     if values[0] != 0 or top not in (1.0, 255.0):

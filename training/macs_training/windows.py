@@ -42,16 +42,16 @@ def sample_windows(pools: Sequence[Pool], count: int) -> list[Example]:
 @torch.no_grad()
 def window_dice(network: torch.nn.Module, windows: Sequence[Example]) -> float:
     device = next(network.parameters()).device
-    masks = [(network(as_batch(w.grey).to(device)) > 0)[0, 0].cpu().numpy() for w in windows]
-    return dice(masks, windows)
+    logits = (network(as_batch(pad_to(window.grey, 16)).to(device)) for window in windows)
+    return dice([(values > 0)[0, 0].cpu().numpy() for values in logits], windows)
 
 
 def dice(masks: Sequence[np.ndarray], windows: Sequence[Example]) -> float:
-    """Over all judged pixels. A soft target counts by its probability."""
+    """Over all judged pixels. A soft target counts by its probability; masks may be padded."""
     both = total = 0.0
     for mask, window in zip(masks, windows, strict=True):
         judged = window.judged > 0
-        predicted, target = mask[judged], window.target[judged]
+        predicted, target = mask[: len(judged), : judged.shape[1]][judged], window.target[judged]
         both += target[predicted].sum() / 255
         total += predicted.sum() + target.sum() / 255
     return float(2 * both / total) if total else 1.0

@@ -10,6 +10,7 @@ from macs_deploy.core.box import round_up
 from macs_deploy.core.errors import require
 from macs_deploy.core.model import ForeignSpec
 from macs_deploy.core.progress import log
+from macs_deploy.core.runner import OpenRunner
 from macs_deploy.core.types import Array, Bytes
 from macs_export.foreign import to_logits
 from macs_export.importing.inputs import Affine
@@ -28,6 +29,7 @@ def describe(
     sigmoid: bool,
     tissue: Sequence[Bytes],
     guide: Callable[[Bytes], Array],
+    open_runner: OpenRunner,
 ) -> tuple[ForeignSpec, str]:
     """The usual reading (the first of `scalings`, the last channel), unless another draws
     clearly more of the membranes that `guide`, a model of ours, finds in the network's own tissue.
@@ -90,12 +92,14 @@ def describe(
             "Check --scaling and --channel.",
             dice,
         )
-    _add_geometry(spec, graph, scalings[name](greys[0]), (height, width))
+    halo = measure_halo(graph, scalings[name](greys[0]), open_runner)
+    _add_geometry(spec, graph, halo, (height, width))
     return spec, name
 
 
-def _add_geometry(spec: ForeignSpec, graph: Graph, image: Array, output: tuple[int, int]) -> None:
-    halo = measure_halo(graph, image)
+def _add_geometry(
+    spec: ForeignSpec, graph: Graph, halo: int | None, output: tuple[int, int]
+) -> None:
     if halo is not None:
         spec.halo_px, spec.stride_px = halo, graph.stride_px
         return

@@ -1,7 +1,7 @@
 """Brings an ONNX file from any framework into one form, and measures what it does not state."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -151,8 +151,10 @@ def _ends_squashed(graph: onnx.GraphProto, name: str) -> bool:
     return name in makers and makers[name].op_type in ("Sigmoid", "Softmax", "HardSigmoid")
 
 
-def measure_halo(graph: Graph, image: Array) -> int | None:
+def measure_halo(graph: Graph, image: Array, open_runner: OpenRunner) -> int | None:
     """How far a change of the input carries; None if the graph pools globally or has a fixed size."""
+    # With a runner of its own, because one that has refused a size may never work again.
+    graph = replace(graph, run=open_runner(graph.path, [PREDICTION], 1))
     middle = STRIP[1] // 2
     strip = np.pad(image, [(0, STRIP[0]), (0, STRIP[1]), (0, 0)], "symmetric")[
         : STRIP[0], : STRIP[1]

@@ -1,0 +1,147 @@
+"""Leave one out: each domain in turn is the unlabelled target, and the other four are sources."""
+
+import argparse
+from itertools import combinations
+
+import numpy as np
+from scipy.stats import spearmanr
+
+import macs_deploy
+from common import PIXEL_NM, domain, hardware, header, remembered, row, work_folder
+from macs_deploy.api.target import Target
+from macs_deploy.api.weigh import WINDOWS
+from macs_deploy.core.model import EMBEDDINGS, open_model
+from macs_training.datasets import load_dataset
+from macs_training.metrics import measure
+from macs_training.weighing import judge, weights_for
+from macs_training.weights import load_weights
+
+# These two may not be shipped; the other three sources are.
+OWN_SOURCES = {
+    "isbi2012": {"arch": "unet", "width": 8, "steps": 1500},
+    "vnc": {"arch": "resunet", "steps": 2500},
+}
+STUDENTS = {"compact": None, "unet": 8, "resunet": None, "deeplab": None}
+SHORT_STEPS = 400
+
+
+def sources(work, target):
+    def source(name):
+        if name not in OWN_SOURCES:
+            return open_model(name)
+        if (folder := work / "sources" / name).exists():
+            return open_model(folder)
+        return macs_deploy.train(
+            domain(name), out=folder, pixel_size=PIXEL_NM[name], **OWN_SOURCES[name]
+        )
+
+    return {name: source(name) for name in PIXEL_NM if name != target}
+
+
+def student(work, target):
+    if (folder := work / target / "student").exists():
+        return open_model(folder)
+    models = list(sources(work, target).values())
+    # The labels only add LEEP to the report.
+    return macs_deploy.adapt(
+        domain(target) / "train/raw",
+        folder,
+        source=models,
+        pixel_size=PIXEL_NM[target],
+        labels=domain(target),
+    )
+
+
+def tested(target, model):
+    result = macs_deploy.evaluate(domain(target), model=model, pixel_size=PIXEL_NM[target])
+    return [result["dice"], result["vi"]]
+
+
+def ensembles(work, target):
+    """Each source predicts once, in PyTorch; the weightings then only mix those maps."""
+    test, nm = load_dataset(domain(target), "test").sections, PIXEL_NM[target]
+    tissue = Target(domain(target) / "train/raw").sample(1, WINDOWS, 256, 0)
+    verdicts, maps = {}, {}
+    for name, model in sources(work, target).items():
+        network, own = load_weights(model)[0], model.arrays(EMBEDDINGS)["embeddings"]
+        for adapt in (False, True):
+            verdict = judge(network, own, [model.manifest.resampling(nm)], tissue, adapt)
+            verdicts[name, adapt] = verdict
+            maps[name, adapt] = np.stack([verdict.member.predict(section.grey) for section in test])
+
+    def mixed(names, method):
+        keys = [(name, method == "default") for name in names]
+        weights = weights_for([verdicts[key] for key in keys], np.ones(len(keys)), method)
+        mask = sum(weight * maps[key] for weight, key in zip(weights, keys, strict=True)) > 0.5
+        result = measure(zip(mask, (section.label for section in test), strict=True))
+        return [result["dice"], result["vi"]]
+
+    names = list(sources(work, target))
+    results = {method: mixed(names, method) for method in ("equal", "macs")}
+    for count in range(1, len(names) + 1):
+        results[str(count)] = np.mean(
+            [mixed(s, "default") for s in combinations(names, count)], 0
+        ).tolist()
+    return results
+
+
+def study(work, target):
+    adapted = student(work, target)
+    teacher, table = adapted.path / "teacher", adapted.manifest.training["sources"]
+    singles = {name: tested(target, model) for name, model in sources(work, target).items()}
+    mixes = ensembles(work, target)
+    weights, leeps = ([table[name][key] for name in singles] for key in ("weight", "leep"))
+    return {
+        "Equal weights": mixes["equal"],
+        "Best single source by MMD": singles[
+            min(singles, key=lambda name: table[name]["distance"])
+        ],
+        "Best single source in hindsight": max(singles.values()),
+        "The paper's weights (`--method macs`)": mixes["macs"],
+        "Our weights": tested(target, teacher),
+        "**Student**": tested(target, adapted),
+        **{f"Our weights, {n} of 4 sources": mixes[str(n)] for n in range(1, 5)},
+        "Spearman of weights with LEEP": [spearmanr(weights, leeps)[0]],
+        "Spearman of weights with transfer Dice": [
+            spearmanr(weights, [s[0] for s in singles.values()])[0]
+        ],
+    }
+
+
+def architectures(work, target):
+    options = {
+        "teacher": student(work, target).path / "teacher",
+        "pixel_size": PIXEL_NM[target],
+        "steps": SHORT_STEPS,
+    }
+    volume = domain(target) / "train/raw"
+    return {
+        f"`{arch}` student, {SHORT_STEPS} steps": tested(
+            target,
+            macs_deploy.distill(volume, work / target / arch, arch=arch, width=width, **options),
+        )
+        for arch, width in STUDENTS.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    work_folder(parser)
+    parser.add_argument("--no-architectures", action="store_true")
+    arguments = parser.parse_args()
+    work, results = arguments.work, {target: {} for target in arguments.domains}
+    for part in (study, architectures)[: 2 - arguments.no_architectures]:
+        for target in arguments.domains:
+            results[target] |= remembered(
+                work / target / f"{part.__name__}.json", lambda: part(work, target)
+            )  # noqa: B023
+    print(hardware())
+    header("Dice, VI", *results, "Mean")
+    for name in results[arguments.domains[0]]:
+        values = [result[name] for result in results.values()]
+        values.append(np.mean(values, 0))
+        row(name, *(f"{v[0]:.3f}, {v[1]:.2f}" if len(v) == 2 else f"{v[0]:.2f}" for v in values))
+
+
+if __name__ == "__main__":
+    main()

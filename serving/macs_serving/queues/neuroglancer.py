@@ -1,0 +1,80 @@
+"""Neuroglancer: a viewer state with one box per patch, and a link that holds it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from macs_deploy.core.progress import log
+from macs_serving.run import Patch, VolumeRecord
+
+VIEWER = "https://neuroglancer-demo.appspot.com"
+SCHEMES = {"Zarr v2": "zarr2", "Zarr v3": "zarr3", "N5": "n5", "precomputed": "precomputed"}
+
+
+def write(
+    folder: Path, volume: VolumeRecord, patches: Sequence[Patch], source: str | None, viewer: str
+) -> None:
+    dimensions = {a: [nm * 1e-9, "m"] for a, nm in zip("xyz", volume.spacing_nm[::-1], strict=True)}
+    boxes: list[dict[str, Any]] = []
+    for patch in patches:
+        box = volume.in_viewer(patch.box)
+        boxes.append(
+            {
+                "type": "axis_aligned_bounding_box",
+                "id": patch.stem,
+                "description": f"patch {patch.stem}",
+                "pointA": [axis.start for axis in box.axes[::-1]],
+                "pointB": [axis.stop for axis in box.axes[::-1]],
+                "props": [patch.rank, patch.score],
+            }
+        )
+    layers: list[dict[str, Any]] = [
+        {
+            "type": "annotation",
+            "name": "queue",
+            "source": {"url": "local://annotations", "transform": {"outputDimensions": dimensions}},
+            "annotationProperties": [
+                {"id": "rank", "type": "uint16"},
+                {"id": "score", "type": "float32"},
+            ],
+            "annotations": boxes,
+            "tab": "annotations",
+        }
+    ]
+    scheme = SCHEMES.get(volume.format.removeprefix("OME-"))
+    source = source or (volume.name if "://" in volume.name else None)
+    if source:
+        url = f"{scheme}://{source}" if scheme and source.count("://") == 1 else source
+        layers.insert(
+            0, {"type": "image", "name": "em", "source": _image_source(url, volume, dimensions)}
+        )
+    else:
+        log.info(
+            "The state holds the boxes only. To show the EM too, serve it and give --source URL."
+        )
+    state = {
+        "dimensions": dimensions,
+        "position": [
+            (a + b) / 2 for a, b in zip(boxes[0]["pointA"], boxes[0]["pointB"], strict=True)
+        ],
+        "crossSectionScale": patches[0].width / 400,
+        "layout": "xy",
+        "showAxisLines": False,
+        "layers": layers,
+        "selectedLayer": {"layer": "queue", "visible": True},
+    }
+    (folder / "state.json").write_text(json.dumps(state, indent=2) + "\n")
+    fragment = quote(json.dumps(state, separators=(",", ":")), safe=":/,")
+    (folder / "link.txt").write_text(f"{viewer.rstrip('/')}/#!{fragment}\n", "utf-8")
+
+
+def _image_source(
+    url: str, volume: VolumeRecord, dimensions: dict[str, Any]
+) -> str | dict[str, Any]:
+    """A bare array does not tell the viewer its axes or their size, so the state has to."""
+    if volume.format not in ("Zarr v2", "Zarr v3", "N5"):
+        return url
+    ordered = {axis: dimensions[axis] for axis in ("xyz" if volume.format == "N5" else "zyx")}
+    return {"url": url, "transform": {"inputDimensions": ordered, "outputDimensions": ordered}}
