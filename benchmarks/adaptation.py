@@ -1,6 +1,7 @@
 """Leave one out: each domain in turn is the unlabelled target, and the other four are sources."""
 
 import argparse
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -133,8 +134,8 @@ def main() -> None:
     for part in (study, architectures)[: 2 - arguments.no_architectures]:
         for target in arguments.domains:
             results[target] |= remembered(
-                work / target / f"{part.__name__}.json", lambda: part(work, target)
-            )  # noqa: B023
+                work / target / f"{part.__name__}.json", partial(part, work, target)
+            )
     print(hardware())
     header("Dice, VI", *results, "Mean")
     for name in results[arguments.domains[0]]:

@@ -1,4 +1,4 @@
-"""The shipped models on `test`, `adapt` with the shipped sources, and the fused ensemble's speed."""
+"""The shipped model on `test`, `adapt` with the shipped sources, and the ensemble's speed."""
 
 import argparse
 import tempfile
@@ -39,7 +39,7 @@ def ensemble_speed(teacher: Path, folder: Path) -> None:
     slow = sections[0].size / (seconds(one_by_one, grid[:96]) * len(grid) / 96) / 1e6
     fast = sections.size / spent / 1e6
     print(
-        f"\n{len(members)} sources: fused {fast:.1f} Mpx/s, one by one {slow:.2f} Mpx/s, {fast / slow:.1f}×"
+        f"\n{len(members)} sources, Mpx/s: fused {fast:.1f}, alone {slow:.2f}, {fast / slow:.1f}×"
     )
 
 

@@ -33,7 +33,7 @@ class _Placeholder(torch.autograd.Function):
 
 
 class Foreign(Predictor):
-    """The graph at `path` maps float (N, C, H, W) to `prediction` and `features`, channels first."""
+    """The graph at `path` is in the form that `importing.onnx_file.standardise` gives."""
 
     has_batch_norm = False
     gain: Tensor
@@ -62,7 +62,7 @@ class Foreign(Predictor):
         return self.run(self.prepare(grey), FEATURES)
 
     def forward(self, grey: Tensor) -> Tensor:
-        y: Tensor = _Placeholder.apply(self.prepare(grey), self)
+        y: Tensor = _Placeholder.apply(self.prepare(grey), self)  # type: ignore[no-untyped-call]
         return to_logits(
             y[:, :, : self.tile_px[0], : self.tile_px[1]] if self.tile_px else y, self.spec
         )

@@ -58,7 +58,7 @@ def import_model(
     is_state = path.suffix.lower() in state_dict.SUFFIXES
     require(
         is_state or bioimageio.is_package(path) or path.suffix.lower() == ".onnx",
-        f"{path} is not .onnx, a bioimage.io package or a state dict ({', '.join(state_dict.SUFFIXES)}).",
+        f"{path} is not .onnx, a bioimage.io package or a state dict (.pt, .pth, .safetensors).",
     )
     volume = open_volume(trained_on)
     size = pixel_size_nm(volume, pixel_size)

@@ -81,5 +81,5 @@ def write_ensemble(
 
 
 def offered(manifest: Manifest) -> Sequence[str]:
-    """In a foreign graph we cannot tell the last layer, which must stay in float32, from the rest."""
+    """A foreign graph's last layer, which must stay in float32, cannot be told from the rest."""
     return ["float32"] if any(member.foreign for member in manifest.members) else PRECISIONS

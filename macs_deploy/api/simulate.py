@@ -98,7 +98,7 @@ def simulate(
         if k
         else sorted({max(1, round(s * pixels / patch**2)) for s in shares})
     )
-    options = {"pixel_size": data.pixel_size_nm}
+    options: dict[str, Any] = {"pixel_size": data.pixel_size_nm}
     nearby = 0 if totals[-1] * patch**2 > DENSE * pixels else None
 
     out = Path(out or f"{data.name}-simulation")

@@ -34,7 +34,7 @@ DESCRIPTOR_SIZE = 8
 class Runner(Protocol):
     """Computes the outputs that it was opened for, and no others. Threads may share one."""
 
-    def __call__(self, pixels: Bytes) -> dict[str, Array]: ...
+    def __call__(self, pixels: Array) -> dict[str, Array]: ...
 
 
 class OpenRunner(Protocol):

@@ -29,7 +29,9 @@ def decode_correction(values: Array, proposal: Mask, name: str, *, on_canvas: bo
     if NOT_JUDGED in present and present <= {0, NOT_JUDGED, MEMBRANE}:
         return values.astype(np.uint8)
     if PAINT_OTHER in present and present <= {0, PAINT_MEMBRANE, PAINT_OTHER}:
-        return np.array([NOT_JUDGED, MEMBRANE, 0], np.uint8)[values.astype(int)]
+        return np.select([values == 0, values == PAINT_MEMBRANE], [NOT_JUDGED, MEMBRANE]).astype(
+            np.uint8
+        )
     if present == {0}:  # Untouched, unless the model also saw next to nothing.
         empty = not on_canvas and proposal.mean() < 0.02
         return np.full(values.shape, 0 if empty else NOT_JUDGED, np.uint8)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from macs_deploy.core.types import Bytes
-from macs_training.augment import Augmentation
 from macs_training.crops import Example, Pool
+from macs_training.distil import STUDENT_AUGMENTATION
 from macs_training.fit import Recipe, fit
 from macs_training.members import Member
 from macs_training.networks import Network
@@ -18,10 +18,7 @@ STEPS = 400
 GAMMA = 1e-4
 LEARNING_RATE = 2e-3
 ZOOM = (1 / 1.15, 1.15)
-AUGMENTATION = Augmentation(
-    blur_px=0.8, sharpen=0.5, noise=0.3, stain=0.2, contrast=0.2, brightness=0.25
-)
-REPLAY_WEIGHT = 0.3
+REPLAY_WEIGHT = 0.8
 REPLAY_BELOW_PX = 64 * 128**2
 """With more labelled pixels than this, the labels alone cover the volume well enough."""
 CHECK_SHARE = 0.4
@@ -33,7 +30,7 @@ def recipe(steps: int, seed: int, gamma: float) -> Recipe:
         steps,
         seed,
         learning_rate=LEARNING_RATE,
-        augmentation=AUGMENTATION,
+        augmentation=STUDENT_AUGMENTATION,
         gamma=gamma,
         fixed_statistics=True,
     )
@@ -65,23 +62,15 @@ def tune(
 ) -> tuple[float, float]:
     """Train in place. Return Dice on held-out labels before, and after training on the others.
 
-    A third of each batch replays the network's own earlier predictions on `unlabelled` tissue.
+    A third of each batch replays the network's own predictions on `unlabelled` tissue. They are
+    made again after the first part, so that they stop repeating what the labels have corrected.
     """
     everything = [*older, *newest]
-    replay = []
-    if sum(np.count_nonzero(example.judged) for example in everything) < REPLAY_BELOW_PX:
-        own, weight = Member(network), np.uint8(255 * REPLAY_WEIGHT)
-        examples = [
-            Example(
-                grey, (255 * own.predict(grey)).round().astype(np.uint8), np.full_like(grey, weight)
-            )
-            for grey in unlabelled
-        ]
-        replay = [Pool(examples, ZOOM)]
+    few = sum(np.count_nonzero(example.judged) for example in everything) < REPLAY_BELOW_PX
     anchor = [parameter.detach().clone() for parameter in network.parameters()]
 
     def train(labels: Sequence[Example], steps: int, seed: int) -> None:
-        pools = [Pool(labels, ZOOM)] * 2 + replay
+        pools = [Pool(labels, ZOOM)] * 2 + ([_replay(network, unlabelled)] if few else [])
         fit(
             network, pools, replace(settings, steps=max(steps, 1), seed=seed), device, anchor=anchor
         )
@@ -92,3 +81,11 @@ def tune(
     after = window_dice(network, held)
     train(everything, settings.steps - first, settings.seed ^ 1 << 31)
     return before, after
+
+
+def _replay(network: Network, images: Sequence[Bytes]) -> Pool:
+    weight = np.uint8(255 * REPLAY_WEIGHT)
+    targets = ((255 * Member(network).predict(grey)).round().astype(np.uint8) for grey in images)
+    return Pool(
+        [Example(g, t, np.full_like(g, weight)) for g, t in zip(images, targets, strict=True)], ZOOM
+    )

@@ -29,7 +29,7 @@ class Verdict:
 def judge(
     source: Predictor, own: Array, factors: Sequence[float], target: Sequence[Bytes], adapt: bool
 ) -> Verdict:
-    """Of `factors`, take the scale at which the target looks most like the source's `own` domain."""
+    """Of `factors`, take the one at which the target is most like the source's `own` domain."""
     members = [Member(source, factor) for factor in factors]
     distances = [squared_mmd(own, member.embed(target, TARGET_PATCHES)) for member in members]
     member = members[int(np.argmin(distances))]

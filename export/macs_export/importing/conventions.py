@@ -46,7 +46,7 @@ def describe(
         top, left = (graph.size[0] - height) // 2, (graph.size[1] - width) // 2
         require(
             0 <= 2 * top < height and 0 <= 2 * left < width,
-            f"The network maps {graph.size} px to {(height, width)} px. It must keep the resolution.",
+            f"The network maps {graph.size} px to {(height, width)}; it must keep the scale.",
         )
         require(
             count <= 2 or (channel is not None and (graph.squashed or sigmoid)),

@@ -1,4 +1,4 @@
-"""The intensities that an imported network expects, as a mapping from our normalised grey levels."""
+"""The intensities that an imported network expects, as a mapping from our grey levels."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self

@@ -113,7 +113,7 @@ def standardise(file: Path, out: Path, open_runner: OpenRunner) -> Graph:
             onnx.save(whole, path)
             return open_runner(path, [PREDICTION, FEATURES], 1)
 
-        probe = finish(None)(np.zeros((1, channels, *size), np.float32))  # type: ignore[arg-type]
+        probe = finish(None)(np.zeros((1, channels, *size), np.float32))
         shape = probe[PREDICTION].shape
         require(
             len(shape) in (3, 4) and sorted(shape)[-2] >= 16,
@@ -137,7 +137,7 @@ def _channels_first(name: str, axes: list[int] | None, rank: int) -> list[onnx.N
 
 
 def _deepest(graph: onnx.GraphProto, shapes: dict[str, list[int]]) -> str:
-    """The convolution of lowest resolution, short of global pooling; of those, the widest and last."""
+    """Of the convolutions of lowest resolution, short of global pooling, the widest and last."""
     outputs = [node.output[0] for node in graph.node if node.op_type == "Conv"]
     known = [n for n in outputs if len(shapes.get(n, ())) == 4 and min(shapes[n][2:]) > 1]
     ranked = sorted(known, key=lambda name: (-shapes[name][2], shapes[name][1]))
@@ -152,7 +152,7 @@ def _ends_squashed(graph: onnx.GraphProto, name: str) -> bool:
 
 
 def measure_halo(graph: Graph, image: Array, open_runner: OpenRunner) -> int | None:
-    """How far a change of the input carries; None if the graph pools globally or has a fixed size."""
+    """How far a change of the input carries; None for global pooling or a fixed size."""
     # With a runner of its own, because one that has refused a size may never work again.
     graph = replace(graph, run=open_runner(graph.path, [PREDICTION], 1))
     middle = STRIP[1] // 2

@@ -32,9 +32,9 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
             ) from error
         for wrapper in ("state_dict", "model_state_dict", "model"):
             state = state.get(wrapper, state)
-        prefix = next((key.removesuffix(FIRST) for key in state if key.endswith(FIRST)), None)
+        prefix = next((key.removesuffix(FIRST) for key in state if key.endswith(FIRST)), "")
     require(
-        prefix is not None,
+        prefix + FIRST in state,
         f"{path} is not the MACS U-Net: it has no {FIRST}. Export other networks to ONNX.",
     )
     return {

@@ -32,7 +32,7 @@ def write(
     SubElement(parameters, "experiment", name=dataset)
     z, y, x = map(str, volume.spacing_nm)
     SubElement(parameters, "scale", x=x, y=y, z=z, unit="nanometer")
-    lines = []
+    lines: list[str] = []
     for patch in patches:
         (top, y0, x0), size = volume.in_viewer(patch.box).start, (patch.width, patch.height, 1)
         centre = x0 + patch.width // 2, y0 + patch.height // 2, top

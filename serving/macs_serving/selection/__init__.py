@@ -105,9 +105,10 @@ def choose(grids: Sequence[Grid], settings: Settings, earlier: Sequence[Run]) ->
         ]
         clean = np.flatnonzero(~suspect(rows, _describe_earlier(grids, rejected)))
         if len(clean):
-            # A sample is already weighted by score; a whole small volume is not.
             weights = (rows[clean, 0] + 1e-6) ** POWER
-            orders = cluster_orders(rows[clean], weights, _describe_earlier(grids, done), k, seed)
+            orders = cluster_orders(
+                rows[clean], weights, pool["serial"][clean], _describe_earlier(grids, done), k, seed
+            )
             queue.fill([(int(clean[i]) for i in order) for order in orders], nearby)
             queue.fill([iter(clean.tolist())], same_section)
     queue.fill([iter(everything)] if strategy != "macs" else [], same_section)

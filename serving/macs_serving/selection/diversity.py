@@ -6,6 +6,7 @@ import numpy as np
 
 from macs_deploy.core.types import Array, Mask
 from macs_serving.cells import CHANNELS, EXTREMES, RANKING
+from macs_serving.selection.grid import uniform
 
 _EXTREMES = slice(len(RANKING), len(RANKING) + len(EXTREMES))
 _DESCRIPTOR = slice(_EXTREMES.stop, len(CHANNELS))
@@ -45,19 +46,19 @@ def suspect(rows: Array, rejected: Array) -> Mask:
 
 
 def cluster_orders(
-    rows: Array, weights: Array, earlier: Array, k: int, seed: int
+    rows: Array, weights: Array, serial: Array, earlier: Array, k: int, seed: int
 ) -> list[Iterator[int]]:
     """Weighted k-means. For each cluster, heaviest first, all candidates by distance to its centre.
 
     Patches of `earlier` rounds are centres that stay put, so new clusters go to what they miss.
     """
     points, fixed = rows[:, _DESCRIPTOR], earlier[-4 * MAX_CLUSTERS :, _DESCRIPTOR]
-    rng = np.random.default_rng(seed)
     taken = _squared_distances(points, fixed).min(1, initial=np.inf)
     nearest, seeds = taken, []
-    for _ in range(min(k, len(points), MAX_CLUSTERS)):  # k-means++
+    for draw in range(min(k, len(points), MAX_CLUSTERS)):  # k-means++
         chances = weights * np.where(np.isfinite(nearest), nearest, 1.0) + 1e-30
-        seeds.append(rng.choice(len(points), p=chances / chances.sum()))
+        # Each patch has its own luck, so slightly different scores draw the same patches.
+        seeds.append(np.argmax(np.log(uniform(serial, (seed << 16) + draw + 1)) / chances))
         nearest = np.minimum(nearest, np.square(points - points[seeds[-1]]).sum(1))
 
     centres = points[seeds]

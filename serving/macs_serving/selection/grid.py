@@ -21,7 +21,14 @@ MIN_TISSUE = 0.85
 MINIMA = [CHANNELS.index(name) for name in ("darkest", "smoothest")]
 MAXIMA = [CHANNELS.index(name) for name in ("brightest", "roughest")]
 CANDIDATE = np.dtype(
-    [("key", "f8"), ("volume", "i4"), ("z", "i4"), ("row", "i4"), ("column", "i4")]
+    [
+        ("key", "f8"),
+        ("serial", "i8"),
+        ("volume", "i4"),
+        ("z", "i4"),
+        ("row", "i4"),
+        ("column", "i4"),
+    ]
 )
 
 Key = Callable[[Array, Array], Array]
@@ -124,7 +131,7 @@ def best_candidates(
         keys = key(scores, serial)
         where = np.nonzero(allowed & (keys >= threshold))
         found = np.empty(len(where[0]), CANDIDATE)
-        found["key"], found["volume"] = keys[where], index
+        found["key"], found["serial"], found["volume"] = keys[where], serial[where], index
         for name, position, origin in zip(
             ("z", "row", "column"), where, corners.start, strict=True
         ):
@@ -136,8 +143,7 @@ def best_candidates(
         if len(found):
             pool = np.concatenate([pool, found])
             # Ties go by position, so the order of the blocks does not matter.
-            order = np.lexsort([pool[n] for n in ("column", "row", "z", "volume")] + [-pool["key"]])
-            pool = pool[order[:count]]
+            pool = pool[np.lexsort([pool["serial"], -pool["key"]])[:count]]
             threshold = pool["key"][-1] if len(pool) == count else -np.inf
     return pool
 

@@ -1,0 +1,139 @@
+"""Annotation rounds from the leave-one-out students of adaptation.py, measured on `test`."""
+
+import argparse
+import shutil
+from functools import partial
+
+import numpy as np
+import torch
+
+import macs_deploy
+from adaptation import sources, student
+from baselines import dropout_score, laplace_score, published_rounds, random_score
+from common import PIXEL_NM, domain, hardware, header, remembered, row, work_folder
+from macs_deploy.api.simulate import BUDGETS
+from macs_training.charts import draw_curves
+from macs_training.datasets import load_dataset
+from macs_training.networks import build
+from macs_training.weights import load_weights
+
+SEEDS = 3
+PUBLISHED_TOTALS = [21 * n for n in range(1, 7)]
+
+
+def simulated(work, target, name, **options):
+    out = work / target / name
+    shutil.rmtree(out, ignore_errors=True)
+    model, size = student(work, target), PIXEL_NM[target]
+    return macs_deploy.simulate(domain(target), out=out, model=model, pixel_size=size, **options)[
+        "rounds"
+    ]
+
+
+def splits(target):
+    return [load_dataset(domain(target), split).sections for split in ("train", "test")]
+
+
+def one_round(work, target, k, strategy):
+    rows = simulated(
+        work, target, f"{strategy}-{k}", k=k, rounds=1, patch=128, strategy=strategy, seeds=SEEDS
+    )
+    return [[r["dice"], r["vi"]] for r in rows if r["round"]]
+
+
+def six_published_rounds(work, target):
+    """(round, seed, metric)"""
+    runs, data = [], splits(target)
+    for seed in range(SEEDS):
+        network, fits = load_weights(student(work, target))
+        rows = published_rounds(
+            network, laplace_score(network, fits), *data, PUBLISHED_TOTALS, 128, seed
+        )
+        runs.append([[r["dice"], r["vi"]] for r in rows])
+    return np.swapaxes(runs, 0, 1).tolist()
+
+
+def few_labels(work, targets) -> None:
+    table = {}
+    for k in (8, 32):
+        for strategy in ("diverse", "random", "macs"):
+            table[f"`{strategy}`, {k} patches"] = [
+                remembered(
+                    work / t / f"{strategy}-{k}.json", partial(one_round, work, t, k, strategy)
+                )
+                for t in targets
+            ]
+    published = np.array(
+        [
+            remembered(work / t / "published.json", partial(six_published_rounds, work, t))
+            for t in targets
+        ]
+    )
+    for number in (0, 2, 5):
+        table[f"Published recipe, {PUBLISHED_TOTALS[number]} patches"] = published[:, number]
+
+    header("Dice, VI (± over seeds)", *targets, "Mean")
+    for name, values in table.items():
+        cells = [*np.array(values), np.mean(values, 0)]
+        row(
+            name,
+            *(
+                "{:.3f} ± {:.3f}, {:.2f} ± {:.2f}".format(
+                    *np.c_[c.mean(0), c.std(0, ddof=1)].ravel()
+                )
+                for c in cells
+            ),
+        )
+
+
+def curve(work, target, method):
+    if method == "defaults":
+        return simulated(work, target, "curve")[1:]
+    train, test = splits(target)
+    totals = [round(share * sum(s.grey.size for s in train) / 256**2) for share in BUDGETS]
+    if method == "published recipe":
+        network, fits = load_weights(student(work, target))
+        score = laplace_score(network, fits)
+    elif method == "NeuroADDA":
+        table = student(work, target).manifest.training["sources"]
+        network, _ = load_weights(
+            sources(work, target)[min(table, key=lambda n: table[n]["distance"])]
+        )
+        score = dropout_score(network)
+    else:
+        torch.manual_seed(0)
+        network, score = build("compact"), random_score
+    return published_rounds(network, score, train, test, totals, 256, 0)
+
+
+def curves(work, targets) -> None:
+    header("Dice, VI", *(f"{share:.0%}" for share in BUDGETS))
+    means = []
+    for method in ("defaults", "published recipe", "from scratch", "NeuroADDA"):
+        runs = [
+            remembered(work / t / f"curve-{method}.json", partial(curve, work, t, method))
+            for t in targets
+        ]
+        # A queue of patches that never overlap runs out before the volume is covered.
+        values = np.mean(
+            [[[r["dice"], r["vi"]] for r in (run + run[-1:] * 6)[:6]] for run in runs], 0
+        )
+        row(method, *(f"{dice:.3f}, {vi:.2f}" for dice, vi in values))
+        means += [
+            {"strategy": method, "round": s, "share": s, "dice": d, "vi": v}
+            for s, (d, v) in zip(BUDGETS, values, strict=True)
+        ]
+    draw_curves(work / "curves.png", means)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["few", "curves"])
+    work_folder(parser)
+    arguments = parser.parse_args()
+    print(hardware())
+    {"few": few_labels, "curves": curves}[arguments.part](arguments.work, arguments.domains)
+
+
+if __name__ == "__main__":
+    main()
