@@ -21,11 +21,11 @@ from macs_serving.selection.grid import Grid
 TEN_TB = (2328, 65536, 65536)
 
 
-def stack(folder: Path, gpx: float) -> tuple[Path, float]:
-    """A folder of 4096² sections, all tissue. Hard links repeat 16 of them, to spare the disk."""
+def stack(folder: Path, gpx: float, every: int) -> tuple[Path, float]:
+    """A folder of 4096² sections. Hard links repeat 16 of them, to spare the disk."""
     count = round(gpx * 1e9 / 4096**2)
     for z, section in enumerate(real_sections(16)):
-        tifffile.imwrite(folder / f"{z}.tif", section)
+        tifffile.imwrite(folder / f"{z}.tif", section * (z % every == 0))
     for z in range(16, count):
         os.link(folder / f"{z % 16}.tif", folder / f"{z}.tif")
     return folder, count * 4096**2
@@ -64,9 +64,9 @@ def select(path: Path) -> None:
 
 
 def main() -> None:
-    cases = {"2": lambda f: stack(f, 2), "20": lambda f: stack(f, 20), "section": single_section}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=[*cases, "selection"])
+    parser.add_argument("cases", nargs="*", default=["2", "20", "section", "selection"])
+    parser.add_argument("--every", type=int, default=1, help="leave all but each nth section blank")
     parser.add_argument("--select", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.select:
@@ -80,7 +80,11 @@ def main() -> None:
                 spent, peak = timed("--select", inputs, command=[sys.executable, __file__])
                 row("scores of 10 TB", "selection", f"{spent:.0f}", "", f"{peak:.0f}")
                 continue
-            volume, pixels = cases[case](Path(inputs))
+            volume, pixels = (
+                single_section(Path(inputs))
+                if case == "section"
+                else stack(Path(inputs), float(case), arguments.every)
+            )
             for command, out in {"score": "run", "predict": "out.zarr"}.items():
                 spent, peak = timed(command, volume, "--out", Path(outputs) / out)
                 name = "one 40,000² section" if case == "section" else f"{case} Gpx"

@@ -1,6 +1,9 @@
+import http.server
 import subprocess
 import sys
 import tempfile
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +83,26 @@ def save_precomputed(v, path="v", resolution=(4, 4, 40)):
     }
     more = {"scale_metadata": scale, "multiscale_metadata": {"num_channels": 1}}
     return save_store(path, v.T[..., None], "neuroglancer_precomputed", [64, 64, 4, 1], **more)
+
+
+@contextmanager
+def served():
+    """The current folder, over HTTP on the loopback address."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def end_headers(self):
+            self.send_header("Access-Control-Allow-Origin", "*")
+            super().end_headers()
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def read_zarr(path, level=0):

@@ -1,10 +1,7 @@
 """Each way of saving a volume gives the clean file's queue, or an error that names the cause."""
 
-import functools
-import http.server
 import json
 import struct
-import threading
 from pathlib import Path
 
 import h5py
@@ -15,7 +12,7 @@ import tifffile
 from PIL import Image
 
 import macs_deploy
-from helpers import cells, places, save_precomputed, save_sections, save_store, score
+from helpers import cells, places, save_precomputed, save_sections, save_store, score, served
 from macs_deploy import MacsError
 from macs_deploy.core.box import Box
 from macs_deploy.core.volumes import open_volume, pixel_size_nm
@@ -216,18 +213,12 @@ def test_precomputed_keeps_its_offset_and_reads_absent_chunks_as_blank(stack):
 
 
 @pytest.mark.parametrize("form", ["ome-zarr-0.4", "zarr3", "n5", "precomputed"])
-def test_stores_open_over_http(form, stack, clean, monkeypatch):
+def test_stores_open_over_http(form, stack, clean):
     path = LOSSLESS[form](stack)
-    monkeypatch.setattr(http.server.HTTPServer, "request_queue_size", 128)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=Path.cwd())
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            run = score(f"http://127.0.0.1:{server.server_port}/{path}", nearby=1)
-            with pytest.raises(MacsError, match="is no array"):
-                open_volume(f"http://127.0.0.1:{server.server_port}/absent")
-        finally:
-            server.shutdown()
+    with served() as address:
+        run = score(f"{address}/{path}", nearby=1)
+        with pytest.raises(MacsError, match="is no array"):
+            open_volume(f"{address}/absent")
     assert places(run) == places(clean)
 
 

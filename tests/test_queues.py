@@ -1,11 +1,8 @@
 """Queues in annotation tools' formats. Tests marked `tools` use each tool's own library."""
 
-import functools
-import http.server
 import io
 import json
 import shutil
-import threading
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -16,7 +13,7 @@ import tifffile
 from PIL import Image
 
 import macs_deploy
-from helpers import save_precomputed, save_store
+from helpers import predict, save_precomputed, save_store, served
 from macs_deploy import MacsError
 
 OFFSET = np.array([100, 20, 7])  # x, y, z
@@ -89,6 +86,16 @@ def test_napari_reads_points_and_shapes(run):
 
 
 @pytest.mark.tools
+def test_napari_opens_a_prediction(stack):
+    from napari_builtins.io import magic_imread
+
+    macs_deploy.predict(wide := np.tile(stack, (1, 1, 2)), "out.zarr")
+    levels = magic_imread("out.zarr")
+    assert [level.shape for level in levels] == [wide.shape, (5, 165, 460)]
+    np.testing.assert_array_equal(levels[0], predict(wide))
+
+
+@pytest.mark.tools
 def test_webknossos_reads_the_boxes_and_we_read_its_download(run, tissue):
     import webknossos as wk
 
@@ -114,50 +121,37 @@ def test_webknossos_reads_the_boxes_and_we_read_its_download(run, tissue):
 
 
 @pytest.mark.tools
-@pytest.mark.parametrize("form", ["precomputed", "zarr", "n5"])
-def test_neuroglancer_shows_a_box_on_the_right_patch(form, stack, monkeypatch):
+@pytest.mark.parametrize("form", ["precomputed", "zarr", "n5", "prediction"])
+def test_neuroglancer_shows_a_box_on_the_right_patch(form, stack):
     import neuroglancer
     from playwright.sync_api import sync_playwright
 
     if form == "precomputed":
         save_precomputed(stack)
+    elif form == "prediction":
+        macs_deploy.predict(save_precomputed(stack, "in"), "v.zarr")
+        Path("v.zarr").rename("v")
     else:
         save_store("v", stack.T if form == "n5" else stack, form)
     run = macs_deploy.score("v", out="run", k=1, patch=128, roi="1:5,64:320,128:448")
-    shutil.copytree(Path(neuroglancer.__file__).parent / "static/client", "viewer")
-    monkeypatch.setattr(http.server.HTTPServer, "request_queue_size", 128)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=Path.cwd())
-    with (
-        http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
-        sync_playwright() as playwright,
-    ):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            address = f"http://127.0.0.1:{server.server_port}"
-            link, state = macs_deploy.queue(
-                run, "neuroglancer", source=f"{address}/v", viewer=f"{address}/viewer"
-            )
-            state = json.loads(state.read_text())
-            assert len(neuroglancer.ViewerState(state).layers["queue"].annotations) == 1
-            flags = [
-                "--enable-unsafe-swiftshader",
-                "--disable-quic",
-                "--disable-background-networking",
-            ]
-            page = playwright.chromium.launch(
-                executable_path=shutil.which("chromium"), args=flags
-            ).new_page()
-            page.goto(link.read_text().strip())
-            page.wait_for_function("window.viewer")
-            page.evaluate("state => viewer.state.restoreState(state)", state)
-            page.wait_for_timeout(1500)
-            page.wait_for_function("viewer.isReady()")
-            screen = page.locator(".neuroglancer-rendered-data-panel").screenshot()
-        finally:
-            server.shutdown()
+    neuroglancer.set_server_bind_address("127.0.0.1")
+    viewer = neuroglancer.Viewer()
+    with served() as address, sync_playwright() as playwright:
+        _, state = macs_deploy.queue(run, "neuroglancer", source=f"{address}/v")
+        viewer.set_state(json.loads(state.read_text()))
+        flags = ["--enable-unsafe-swiftshader", "--disable-quic", "--disable-background-networking"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        page = browser.new_page()
+        page.goto(viewer.get_viewer_url())
+        page.wait_for_function("window.viewer?.layerManager.managedLayers[1] && viewer.isReady()")
+        page.wait_for_timeout(2000)
+        screen = page.locator(".neuroglancer-rendered-data-panel").screenshot(path="screen.png")
 
     pixels = np.array(Image.open(io.BytesIO(screen)).convert("RGB")).astype(int)
     rows, columns = np.nonzero(pixels[40:, :, 0] - pixels[40:, :, 2] > 100)  # The box is yellow.
-    inside = pixels[40:][rows.min() : rows.max(), columns.min() : columns.max(), 2].astype("u1")
-    shown = np.array(Image.fromarray(inside).resize((128, 128)))
-    assert np.corrcoef(shown.ravel(), tifffile.imread("run/patches/0001.tif").ravel())[0, 1] > 0.85
+    top, left = ((axis.min() + axis.max() + 1) // 2 - 200 for axis in (rows, columns))
+    assert abs(np.ptp(rows) - 400) < 5
+    inside = pixels[40:][top : top + 400, left : left + 400, 2].astype("u1")
+    shown = np.array(Image.fromarray(inside).resize((128, 128)))[2:-2, 2:-2]
+    patch = tifffile.imread("run/patches/0001.tif")[2:-2, 2:-2]
+    assert np.corrcoef(shown.ravel(), patch.ravel())[0, 1] > 0.95

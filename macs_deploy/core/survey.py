@@ -14,6 +14,7 @@ from macs_deploy.core.box import Box
 from macs_deploy.core.errors import MacsError, require_choice
 from macs_deploy.core.grid import pad_to, repeat, shrink
 from macs_deploy.core.intensity import Levels, measure_levels, normalise, ridge_sign
+from macs_deploy.core.progress import log
 from macs_deploy.core.tissue import SQUARE_PX, Squares, measure_squares
 from macs_deploy.core.types import Array, Bytes
 from macs_deploy.core.volumes import Volume
@@ -25,6 +26,7 @@ SECTIONS = 6
 ENOUGH_WINDOWS = 16
 FAINTEST_TISSUE = 0.17
 """As a share of the structure of the volume's strong tissue."""
+LONG_SEARCH_PX = 10**9
 READ_BYTES = 32 << 20
 
 
@@ -143,6 +145,8 @@ def _search(volumes: Sequence[Volume], factor: float) -> Iterator[Iterator[Array
         for window in _windows(volume, range(z, z + 1), factor)
     )
     side = int(8 * WINDOW_PX * factor)
+    if sum(volume.box.size for volume in volumes) > LONG_SEARCH_PX:
+        log.info("A first sample holds little tissue; looking through the volume for more.")
     # Sections that are no larger than that, the first batch has already seen whole.
     for index in np.random.default_rng(0).permutation(depths[-1]):
         volume, z = locate(index)

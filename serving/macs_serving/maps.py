@@ -64,7 +64,7 @@ class ZarrSink:
                 "dtype": "|u1",
                 "fill_value": 0,
                 "dimension_separator": "/",
-                "compressor": {"id": "zstd", "level": 1},
+                "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 0},
             }
             kvstore = {"driver": "file", "path": str(path / str(level))}
             spec = {"driver": "zarr", "kvstore": kvstore, "metadata": metadata}

@@ -47,6 +47,7 @@ class VolumeRecord(BaseModel):
     roi: str
     mask: str | None = None
     offset: Triple = (0, 0, 0)
+    stored_axes: dict[str, str] = {}
     pixel_size_nm: float | None = None
     section_nm: float | None = None
     resampling: float = 1.0
@@ -67,6 +68,7 @@ class VolumeRecord(BaseModel):
             roi=str(plan.extent),
             mask=plan.mask.volume.name if plan.mask else None,
             offset=volume.offset,
+            stored_axes=volume.stored_axes,
             pixel_size_nm=plan.pixel_size_nm,
             section_nm=volume.spacing_nm[0] if plan.pixel_size_nm else None,
             resampling=plan.feed.factor,

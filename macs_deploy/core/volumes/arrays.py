@@ -13,8 +13,10 @@ from macs_deploy.core.types import Array, Triple
 from macs_deploy.core.volumes.volume import UNKNOWN, Spacing, Volume
 
 
-def guess_axes(shape: Sequence[int]) -> str:
-    """The last two long axes are y and x, except that a last axis of up to 4 is channels."""
+def resolve_axes(axes: str | None, shape: Sequence[int]) -> str:
+    """Unless they are named, the last two axes are y and x; a last axis of up to 4 is channels."""
+    if axes and len(axes) == len(shape) and "y" in axes and "x" in axes:
+        return axes
     channels = "c" if len(shape) > 2 and shape[-1] <= 4 else ""
     return "?" * (len(shape) - len(channels) - 2) + "yx" + channels
 
@@ -34,8 +36,7 @@ def array_volume(
     shape = tuple(int(n) for n in array.shape)
     require(len(shape) >= 2, f"{name} has the shape {shape}, and so holds no images.")
     require(all(shape), f"{name} is empty: its shape is {shape}.")
-    if not (axes and len(axes) == len(shape) and "y" in axes and "x" in axes):
-        axes = guess_axes(shape)
+    axes = resolve_axes(axes, shape)
     y, x = axes.index("y"), axes.index("x")
     long = [i for i, n in enumerate(shape) if n > 1 and i not in (y, x)]
     colour = [i for i in long if axes[i] == "c" and shape[i] in (3, 4)]

@@ -13,7 +13,8 @@ import tensorstore as ts
 from macs_deploy.core.box import Box
 from macs_deploy.core.errors import require
 from macs_deploy.core.threads import usable_cores
-from macs_deploy.core.volumes.arrays import array_volume
+from macs_deploy.core.types import Triple
+from macs_deploy.core.volumes.arrays import array_volume, resolve_axes
 from macs_deploy.core.volumes.containers import choose_array
 from macs_deploy.core.volumes.spacing import from_attributes, nanometres, spacing_of
 from macs_deploy.core.volumes.volume import CACHE_BYTES, Spacing, Volume, identify_files
@@ -61,7 +62,7 @@ def _members(group: Path) -> Iterator[str]:
             yield from (f"{child.name}/{name}" for name in _members(child))
 
 
-def _open_array(address: str, ome: tuple[str, Spacing] | None) -> Volume:
+def _open_array(address: str, ome: tuple[str, Spacing, Triple] | None) -> Volume:
     driver, attributes = _describe(address)
     require(driver, f"{address} is missing, or is no array.")
     spec: Json = {"driver": driver, "kvstore": _kvstore(address), "recheck_cached_data": False}
@@ -69,11 +70,16 @@ def _open_array(address: str, ome: tuple[str, Spacing] | None) -> Volume:
     # that is opened again has a cache of its own, and sees no chunk from before it changed.
     spec["context"] = {"data_copy_concurrency": {"limit": usable_cores()}}
     array = ts.open(spec, read=True, context=_CONTEXT).result()
-    if driver in ("n5", PRECOMPUTED):
+    labels = attributes.get("_ARRAY_DIMENSIONS") or array.domain.labels
+    order = slice(None, None, -1 if driver in ("n5", PRECOMPUTED) else 1)
+    if order.step == -1:
         array = array.T
-    axes = _letters(attributes.get("_ARRAY_DIMENSIONS") or array.domain.labels)
-    axes, spacing = ome or (axes, from_attributes(attributes, x_first=driver == "n5"))
-    z = y = x = 0
+    axes = _letters(labels[order])
+    axes, spacing, (z, y, x) = ome or (
+        axes,
+        from_attributes(attributes, x_first=driver == "n5"),
+        (0, 0, 0),
+    )
     if driver == PRECOMPUTED:
         _, z, y, x = array.origin
         spacing = spacing_of(attributes["scales"][0]["resolution"][::-1], "nm")
@@ -96,6 +102,11 @@ def _open_array(address: str, ome: tuple[str, Spacing] | None) -> Volume:
         spacing_nm=spacing,
         offset=(z, y, x),
     )
+    if not ome and driver != PRECOMPUTED:
+        letters = zip(resolve_axes(axes, array.shape)[order], array.shape[order], strict=True)
+        for i, (label, (letter, length)) in enumerate(zip(labels, letters, strict=True)):
+            stacked = "z" if length == volume.shape[0] > 1 else ""
+            volume.stored_axes[label or f"d{i}"] = letter if letter in "yx" else stacked
     return volume
 
 
@@ -127,17 +138,22 @@ def _letters(names: Sequence[str]) -> str:
     return "".join(name[:1] or "?" for name in names).lower()
 
 
-def _ome_level(group: Json, level: str) -> tuple[str, Spacing] | None:
+def _ome_level(group: Json, level: str) -> tuple[str, Spacing, Triple] | None:
     for image in group.get("ome", group).get("multiscales", [])[:1]:
         for dataset in (d for d in image["datasets"] if d["path"] == level):
             axes = [a if isinstance(a, dict) else {"name": a} for a in image.get("axes", "tczyx")]
-            scale = np.ones(len(axes))
+            scale, shift = np.ones(len(axes)), np.zeros(len(axes))
             for owner in (dataset, image):
                 for transform in owner.get("coordinateTransformations", []):
                     scale *= transform.get("scale", 1)
+                    shift = shift * transform.get("scale", 1) + transform.get("translation", 0)
             letters = _letters([axis["name"] for axis in axes])
-            sizes = dict(
-                zip(letters, map(nanometres, scale, (a.get("unit") for a in axes)), strict=True)
+            sizes = {
+                k: nanometres(s, a.get("unit"))
+                for k, s, a in zip(letters, scale, axes, strict=True)
+            }
+            z, y, x = (
+                round((shift / scale)[letters.index(k)]) if k in letters else 0 for k in "zyx"
             )
-            return letters, (sizes.get("z"), sizes.get("y"), sizes.get("x"))
+            return letters, (sizes.get("z"), sizes.get("y"), sizes.get("x")), (z, y, x)
     return None

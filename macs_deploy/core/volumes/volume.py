@@ -46,6 +46,8 @@ class Volume:
     """Where pixel 0, 0, 0 lies in a viewer's coordinates."""
     notes: list[str] = field(default_factory=list)
     """How anything unusual about the file was understood."""
+    stored_axes: dict[str, str] = field(default_factory=dict)
+    """For a bare Zarr or N5 array: each axis as a viewer names it, to z, y, x or "" for others."""
 
     def __post_init__(self) -> None:
         size = " × ".join(f"{n:,}" for n in self.shape)

@@ -18,6 +18,7 @@ def write(
 ) -> None:
     dimensions = {a: [nm * 1e-9, "m"] for a, nm in zip("xyz", volume.spacing_nm[::-1], strict=True)}
     boxes: list[dict[str, Any]] = []
+    half = 0.5 if volume.format.startswith("OME-") else 0  # OME-Zarr counts from pixels' centres.
     for patch in patches:
         box = volume.in_viewer(patch.box)
         boxes.append(
@@ -25,8 +26,8 @@ def write(
                 "type": "axis_aligned_bounding_box",
                 "id": patch.stem,
                 "description": f"patch {patch.stem}",
-                "pointA": [axis.start for axis in box.axes[::-1]],
-                "pointB": [axis.stop for axis in box.axes[::-1]],
+                "pointA": [axis.start - half for axis in box.axes[::-1]],
+                "pointB": [axis.stop - half for axis in box.axes[::-1]],
                 "props": [patch.rank, patch.score],
             }
         )
@@ -62,6 +63,7 @@ def write(
         "crossSectionScale": patches[0].width / 400,
         "layout": "xy",
         "showAxisLines": False,
+        "showDefaultAnnotations": False,
         "layers": layers,
         "selectedLayer": {"layer": "queue", "visible": True},
     }
@@ -74,7 +76,9 @@ def _image_source(
     url: str, volume: VolumeRecord, dimensions: dict[str, Any]
 ) -> str | dict[str, Any]:
     """A bare array does not tell the viewer its axes or their size, so the state has to."""
-    if volume.format not in ("Zarr v2", "Zarr v3", "N5"):
+    if not volume.stored_axes:
         return url
-    ordered = {axis: dimensions[axis] for axis in ("xyz" if volume.format == "N5" else "zyx")}
-    return {"url": url, "transform": {"inputDimensions": ordered, "outputDimensions": ordered}}
+    inputs = {name: dimensions.get(axis, [1, ""]) for name, axis in volume.stored_axes.items()}
+    # A prime keeps any further axis to the layer itself.
+    outputs = {axis or f"{name}'": inputs[name] for name, axis in volume.stored_axes.items()}
+    return {"url": url, "transform": {"inputDimensions": inputs, "outputDimensions": outputs}}
