@@ -51,7 +51,7 @@ for side in (64, 128):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=3072, help="of the 128 sections")
+    parser.add_argument("--side", type=int, default=2048, help="of the 128 sections")
     parser.add_argument("--only", default="", help="a part of the names of the forms to time")
     arguments = parser.parse_args()
     volume = np.stack(list(real_sections(128, arguments.side)))

@@ -1,6 +1,8 @@
 """What every reader returns."""
 
+import ctypes
 import math
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -12,14 +14,15 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache, cached
 
-from macs_deploy.core.box import Box
+from macs_deploy.core.box import Box, round_up
 from macs_deploy.core.errors import MacsError, explained, require
 from macs_deploy.core.types import Array, Triple
 
 MAX_SIDE_PX = 1 << 21
 MAX_PIXELS = 10**15
 MAX_CHUNK_BYTES = 1 << 30
-CACHE_BYTES = 160 << 20
+CACHE_BYTES = 128 << 20
+BAND_BYTES = 16 << 20
 
 Spacing = tuple[float | None, float | None, float | None]
 """Nanometres along z, y and x, where known."""
@@ -76,7 +79,7 @@ class Volume:
     def read(self, box: Box, *, colour: bool = False) -> Array:
         """The pixels in `box`. With `colour`, as for labels, each colour becomes one number."""
         with explained(f"Cannot read {self.name} at {box}"):
-            data = self.fetch(box)
+            data = self._fetch_in_bands(box)
         if data.ndim == 4:
             data = self._one_channel(data, colour)
         if data.dtype.kind == "f" and not np.isfinite(data).all():
@@ -87,6 +90,19 @@ class Volume:
             )
         native = np.uint8 if data.dtype.kind == "b" else data.dtype.newbyteorder("=")
         return data.astype(native, copy=False)
+
+    def _fetch_in_bands(self, box: Box) -> Array:
+        """A library holds every chunk of a read at once, which would double a deep block."""
+        row_bytes = len(box.z) * len(box.x) * self.dtype.itemsize
+        rows = round_up(BAND_BYTES // row_bytes + 1, self.chunks[1])
+        if len(box.y) <= rows:
+            return self.fetch(box)
+
+        def fetch_band(band: Box) -> Array:
+            _return_freed_memory()
+            return self.fetch(band)
+
+        return _assemble(box, (self.shape[0], rows, self.shape[2]), fetch_band)
 
     def _one_channel(self, data: Array, colour: bool) -> Array:
         first, *others = np.moveaxis(data[..., : 1 if data.shape[-1] == 2 else 3], -1, 0)
@@ -141,15 +157,26 @@ def from_chunks(shape: Triple, decode: Callable[[Triple], Array]) -> Callable[[B
     """Reads boxes, given a way to decode the chunk of `shape` that starts at a position."""
     token = object()
 
-    def fetch(box: Box) -> Array:
-        out = None
-        for part in box.split(shape):
-            z, y, x = (a // n * n for a, n in zip(part.start, shape, strict=True))
-            chunk = decoded((token, z, y, x), partial(decode, (z, y, x)))
-            if out is None:
-                out = np.empty(box.shape + chunk.shape[3:], chunk.dtype)
-            out[part.within(box)] = chunk[part.within(Box.at((z, y, x), shape))]
-        assert out is not None
-        return out
+    def part_of_chunk(part: Box) -> Array:
+        z, y, x = (a // n * n for a, n in zip(part.start, shape, strict=True))
+        chunk = decoded((token, z, y, x), partial(decode, (z, y, x)))
+        return chunk[part.within(Box.at((z, y, x), shape))]
 
-    return fetch
+    return lambda box: _assemble(box, shape, part_of_chunk)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what each decoding thread has freed, which adds up to hundreds of MB."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def _assemble(box: Box, grid: Triple, fetch: Callable[[Box], Array]) -> Array:
+    out = None
+    for part in box.split(grid):
+        data = fetch(part)
+        if out is None:
+            out = np.empty(box.shape + data.shape[3:], data.dtype)
+        out[part.within(box)] = data
+    assert out is not None
+    return out
