@@ -53,9 +53,9 @@ def six_published_rounds(work, target):
     return np.swapaxes(runs, 0, 1).tolist()
 
 
-def few_labels(work, targets) -> None:
+def few_labels(work, targets, counts) -> None:
     table = {}
-    for k in (8, 32):
+    for k in counts:
         for strategy in ("diverse", "random", "macs"):
             table[f"`{strategy}`, {k} patches"] = [
                 remembered(
@@ -129,10 +129,14 @@ def curves(work, targets) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["few", "curves"])
+    parser.add_argument("--patches", type=int, nargs="+", default=[8, 32], help="for few")
     work_folder(parser)
     arguments = parser.parse_args()
     print(hardware())
-    {"few": few_labels, "curves": curves}[arguments.part](arguments.work, arguments.domains)
+    if arguments.part == "few":
+        few_labels(arguments.work, arguments.domains, arguments.patches)
+    else:
+        curves(arguments.work, arguments.domains)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 
 import h5py
+import imagecodecs
 import mrcfile
 import numpy as np
 import pytest
@@ -60,6 +61,13 @@ def palette_pngs(v):
         image = Image.fromarray(ORDER[section])
         image.putpalette(np.argsort(ORDER).repeat(3).tolist())
         image.save(f"v/{z}.png")
+    return "v"
+
+
+def deep_colour_pngs(v):
+    Path("v").mkdir()
+    for z, section in enumerate(rgb(v.astype("u2") + 30000)):
+        Path(f"v/{z}.png").write_bytes(imagecodecs.png_encode(section))
     return "v"
 
 
@@ -150,6 +158,10 @@ LOSSLESS = {
     "folder-with-a-step": lambda v: save_sections(Path("v"), v, "run2_z{:03}.tif", step=3),
     "folder-16-bit": lambda v: save_sections(Path("v"), v.astype("u2") * 15 + 30000),
     "folder-rgba": lambda v: save_sections(Path("v"), rgb(v, 4)),
+    "folder-16-bit-rgb": deep_colour_pngs,
+    "hdf5-deep-gzip": lambda v: hdf5(v.astype(">u2"), chunks=(4, 128, 128), compression=1),
+    "hdf5-shuffled": lambda v: hdf5(v, chunks=(4, 128, 128), compression=1, shuffle=True),
+    "precomputed-isotropic": lambda v: save_precomputed(v, resolution=(8, 8, 8)),
     "folder-palette": palette_pngs,
     "hdf5-beside-labels": hdf5,
     "hdf5-named": lambda v: hdf5(v, "/volumes/raw", chunks=(4, 64, 64), compression="gzip"),
@@ -173,14 +185,12 @@ LOSSLESS = {
 
 @pytest.fixture(scope="module")
 def clean(stack_file, tmp_path_factory):
-    return macs_deploy.score(
-        stack_file, out=tmp_path_factory.mktemp("clean"), k=6, patch=128, nearby=1
-    )
+    return macs_deploy.score(stack_file, out=tmp_path_factory.mktemp("clean"), k=6, patch=128)
 
 
 @pytest.mark.parametrize("form", LOSSLESS)
 def test_lossless_forms_give_the_clean_queue(form, stack, clean):
-    run = score(LOSSLESS[form](stack), nearby=1)
+    run = score(LOSSLESS[form](stack))
     assert places(run) == places(clean)
     np.testing.assert_allclose(cells(run)[0], cells(clean)[0], rtol=1e-3)
 
@@ -191,6 +201,13 @@ def test_a_few_sections_are_not_colours(stack, sections):
     options = {"photometric": "rgb", "planarconfig": "separate"} if sections > 1 else {}
     volume = open_volume(tiff(stack[:sections].squeeze(), **options))
     np.testing.assert_array_equal(volume.read(volume.box), stack[:sections])
+
+
+@pytest.mark.parametrize("form", ["zarr2", "hdf5-deep-gzip", "tiled-bigtiff", "n5"])
+def test_a_large_read_is_put_together_from_bands(form, stack, monkeypatch):
+    monkeypatch.setattr("macs_deploy.core.volumes.volume.BAND_BYTES", 1)
+    box = Box.at((1, 30, 70), (4, 290, 333))
+    np.testing.assert_array_equal(open_volume(LOSSLESS[form](stack)).read(box), stack[box.slices])
 
 
 def test_miniswhite_reads_as_a_viewer_shows_it(stack):
@@ -216,7 +233,7 @@ def test_precomputed_keeps_its_offset_and_reads_absent_chunks_as_blank(stack):
 def test_stores_open_over_http(form, stack, clean):
     path = LOSSLESS[form](stack)
     with served() as address:
-        run = score(f"{address}/{path}", nearby=1)
+        run = score(f"{address}/{path}")
         with pytest.raises(MacsError, match="is no array"):
             open_volume(f"{address}/absent")
     assert places(run) == places(clean)

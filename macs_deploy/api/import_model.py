@@ -72,8 +72,11 @@ def import_model(
         )
         if is_state:
             name = "unit" if scaling == "auto" else scaling
-            scale = inputs.scaling(name, feed.survey.levels, volume.dtype, 1)
-            network = state_dict.to_network(state_dict.read_state_dict(path), scale, channel, path)
+            state = state_dict.read_state_dict(path)
+            scale = inputs.scaling(
+                name, feed.survey.levels, volume.dtype, state[state_dict.FIRST].shape[1]
+            )
+            network = state_dict.to_network(state, scale, channel, path)
             manifest.architecture, manifest.width = "unet", network.head.in_channels
             manifest.training = {"file": path.name, "scaling": name}
             write_network(stage.path, manifest, network, tissue, tissue[::-1])

@@ -30,7 +30,7 @@ Nearby = Annotated[
     int | None,
     Option(
         help="The same spot within this many sections is the same patch.",
-        show_default="100 nm, or 2",
+        show_default="2, or 100 nm",
     ),
 ]
 MovedVolume = Annotated[str | None, Option(help="Where the run's volume is now, if it has moved.")]

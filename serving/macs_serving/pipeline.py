@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import Protocol
 
 from macs_deploy.core.box import Box
+from macs_deploy.core.memory import churned
 from macs_deploy.core.progress import log, progress
 from macs_deploy.core.threads import ordered_map
 from macs_deploy.core.types import Array, Triple
@@ -60,6 +61,7 @@ def run_blocks(plan: Plan, outputs: Sequence[tuple[Sink, Checkpoint]], title: st
             sink.flush()
             checkpoint.done_px = done
             checkpoint.save()
+        churned()
 
     threads = plan.engine.threads
     block_bytes = (

@@ -51,7 +51,10 @@ def to_network(state: dict[str, Tensor], scale: Affine, channel: int | None, pat
     doubles = {"downs.0": "encoder.0", "bottleneck": f"encoder.{LEVELS}.1"}
     doubles |= {f"downs.{i}": f"encoder.{i}.1" for i in range(1, LEVELS)}
     doubles |= {f"ups.{2 * i + 1}": f"mix.{LEVELS - 1 - i}" for i in range(LEVELS)}
-    require(np.ptp(scale.gain) == np.ptp(scale.offset) == 0, "Export this network to ONNX first.")
+    require(
+        np.ptp(scale.gain) == np.ptp(scale.offset) == 0,
+        "For a scaling that differs by colour, import ONNX.",
+    )
     with explained(f"{path} is not the MACS U-Net of {LEVELS} levels that double in width"):
         for theirs, name in doubles.items():
             for half in (0, 1):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from PIL import Image, ImageMode
 
@@ -32,16 +33,20 @@ def _open_picture(path: Path) -> Volume:
     with Image.open(path) as image:
         shape, mode, kind = (1, image.height, image.width), image.mode, str(image.format)
         require(getattr(image, "n_frames", 1) == 1, f"{path} is an animation. Save it as TIFF.")
+        # Pillow would drop the lower eight bits of these.
+        deep_colour = kind == "PNG" and mode[:3] == "RGB" and ";16" in str(image.tile[0].args)
     token = object()
 
     def decode() -> Array:
+        if deep_colour:
+            return imagecodecs.png_decode(path.read_bytes())
         with Image.open(path) as image:
             return np.asarray(image.convert("RGBA") if mode in ("P", "PA", "CMYK") else image)
 
     def fetch(box: Box) -> Array:
         return decoded(token, decode)[None][box.slices]
 
-    dtype = np.dtype(ImageMode.getmode(mode).typestr)
+    dtype = np.dtype("u2" if deep_colour else ImageMode.getmode(mode).typestr)
     return Volume(str(path), kind, shape, dtype, shape, fetch, lambda: identify_files([path]))
 
 

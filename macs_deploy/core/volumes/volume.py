@@ -1,8 +1,6 @@
 """What every reader returns."""
 
-import ctypes
 import math
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -16,6 +14,7 @@ from cachetools import LRUCache, cached
 
 from macs_deploy.core.box import Box, round_up
 from macs_deploy.core.errors import MacsError, explained, require
+from macs_deploy.core.memory import churned
 from macs_deploy.core.types import Array, Triple
 
 MAX_SIDE_PX = 1 << 21
@@ -99,7 +98,7 @@ class Volume:
             return self.fetch(box)
 
         def fetch_band(band: Box) -> Array:
-            _return_freed_memory()
+            churned()
             return self.fetch(band)
 
         return _assemble(box, (self.shape[0], rows, self.shape[2]), fetch_band)
@@ -133,7 +132,9 @@ def identify_files(paths: Iterable[Path]) -> str:
 )
 def decoded(key: Hashable, decode: Callable[[], Array]) -> Array:
     """Keeps recent strips, tiles and images, since neighbouring blocks share them."""
-    return decode()
+    piece = decode()
+    churned(piece.nbytes)
+    return piece
 
 
 def read_raw(
@@ -163,12 +164,6 @@ def from_chunks(shape: Triple, decode: Callable[[Triple], Array]) -> Callable[[B
         return chunk[part.within(Box.at((z, y, x), shape))]
 
     return lambda box: _assemble(box, shape, part_of_chunk)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what each decoding thread has freed, which adds up to hundreds of MB."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
 
 
 def _assemble(box: Box, grid: Triple, fetch: Callable[[Box], Array]) -> Array:

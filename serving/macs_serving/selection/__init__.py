@@ -1,12 +1,13 @@
 """From stored cell scores to a queue."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from macs_deploy.core.box import Box
 from macs_deploy.core.errors import require, require_choice
+from macs_deploy.core.progress import log
 from macs_deploy.core.types import Array
 from macs_serving.cells import CHANNELS
 from macs_serving.run import QUEUE_COLUMNS, Patch, Run, Settings, VolumeRecord
@@ -18,6 +19,7 @@ MAX_K = 9999
 MAX_PATCH_PX = 2048
 POOL = 2048
 """The least number of candidates that a queue is chosen from."""
+MAX_CLUSTERED = 4 * POOL
 POWER = 2.0
 """A candidate counts for its score to this power in a diverse queue."""
 NEARBY_NM = 100.0
@@ -39,27 +41,23 @@ def check_settings(settings: Settings) -> None:
 class _Queue:
     """Takes candidates that keep their distance from those already taken."""
 
-    def __init__(self, pool: Array, k: int) -> None:
-        self._places = pool[["volume", "z", "row", "column"]].tolist()
+    def __init__(self, places: Sequence[tuple[int, int, int, int]], k: int) -> None:
+        self._places = places
         self._sections: dict[tuple[int, int, int], list[int]] = defaultdict(list)
         self.k, self.taken = k, list[int]()
 
-    def take_next(self, order: Iterator[int], nearby: Sequence[int]) -> bool:
+    def take_next(self, order: Iterator[int], nearby: int) -> bool:
         for index in order if len(self.taken) < self.k else ():
             volume, z, row, column = self._places[index]
             cells = [(volume, row + r, column + c) for r in (0, 1) for c in (0, 1)]
-            if all(
-                abs(z - other) > nearby[volume]
-                for c in cells
-                for other in self._sections.get(c, ())
-            ):
+            if all(abs(z - other) > nearby for c in cells for other in self._sections.get(c, ())):
                 for cell in cells:
                     self._sections[cell].append(z)
                 self.taken.append(index)
                 return True
         return False
 
-    def fill(self, orders: Iterable[Iterator[int]], nearby: Sequence[int]) -> None:
+    def fill(self, orders: Iterable[Iterator[int]], nearby: int = 0) -> None:
         """From each order in turn, until the queue is full or all are spent."""
         while orders := [order for order in orders if self.take_next(order, nearby)]:
             pass
@@ -68,24 +66,27 @@ class _Queue:
 def choose(grids: Sequence[Grid], settings: Settings, earlier: Sequence[Run]) -> list[Patch]:
     """The queue, with the highest score first. It is short only if the volumes run out."""
     k, strategy, seed = settings.k, settings.strategy, settings.seed
-    nearby = [_nearby(grid.record, settings) for grid in grids]
-    done = [_boxes_in(grid, ((run, p) for run in earlier for p in run.queue)) for grid in grids]
-    barred = [[box.grow(0, n) for box in boxes] for boxes, n in zip(done, nearby, strict=True)]
+    done = [_boxes_in(grid, earlier, lambda run: run.queue) for grid in grids]
+    if earlier and not any(done):
+        log.warning("The excluded runs are of other volumes, so no patch is kept out.")
+    barred = [
+        [box.grow(0, _same_tissue_sections(grid.record, settings)) for box in boxes]
+        for grid, boxes in zip(grids, done, strict=True)
+    ]
 
     def key(scores: Array, serial: Array) -> Array:
         if strategy == "random":
             return uniform(serial, seed)
         if strategy == "diverse":  # The best of these keys are a sample weighted by score.
-            keys: Array = np.log(uniform(serial, seed)) / (scores + 1e-6) ** POWER
+            keys: Array = np.log(uniform(serial, seed)) / _weights(scores)
             return keys
         return scores
 
     # A patch overlaps eight others, so nine candidates a patch always fill the queue.
     pool = best_candidates(grids, key, k if strategy == "macs" else max(9 * k, POOL), barred)
-    boxes = [
-        grids[v].patch(z, r, c) for v, z, r, c in pool[["volume", "z", "row", "column"]].tolist()
-    ]
-    queue, same_section = _Queue(pool, k), [0] * len(grids)
+    places = pool[["volume", "z", "row", "column"]].tolist()
+    boxes = [grids[volume].patch(z, row, column) for volume, z, row, column in places]
+    queue = _Queue(places, k)
 
     def describe(indices: Sequence[int]) -> Array:
         rows = np.empty((len(indices), len(CHANNELS)))
@@ -96,22 +97,21 @@ def choose(grids: Sequence[Grid], settings: Settings, earlier: Sequence[Run]) ->
         return rows
 
     everything = range(len(pool))
+    if strategy == "diverse" and len(pool):
+        rows = describe(everything)
+        rejected = [_boxes_in(grid, earlier, Run.rejected) for grid in grids]
+        clean = np.flatnonzero(~suspect(rows, _describe_earlier(grids, rejected)))
+        if len(some := clean[:MAX_CLUSTERED]):
+            centres, serial = _describe_earlier(grids, done), pool["serial"][some]
+            orders = cluster_orders(rows[some], _weights(rows[some, 0]), serial, centres, k, seed)
+            # Not by the sections' thickness, so that metadata alone never changes a first queue.
+            spacing = NEARBY_SECTIONS if settings.nearby is None else settings.nearby
+            queue.fill([map(int, some[order]) for order in orders], spacing)
+            queue.fill([map(int, clean)])
     if strategy == "macs":
         queue.taken = list(everything)
-    elif strategy == "diverse" and len(pool):
-        rows = describe(everything)
-        rejected = [
-            _boxes_in(grid, ((run, p) for run in earlier for p in run.rejected())) for grid in grids
-        ]
-        clean = np.flatnonzero(~suspect(rows, _describe_earlier(grids, rejected)))
-        if len(clean):
-            weights = (rows[clean, 0] + 1e-6) ** POWER
-            orders = cluster_orders(
-                rows[clean], weights, pool["serial"][clean], _describe_earlier(grids, done), k, seed
-            )
-            queue.fill([(int(clean[i]) for i in order) for order in orders], nearby)
-            queue.fill([iter(clean.tolist())], same_section)
-    queue.fill([iter(everything)] if strategy != "macs" else [], same_section)
+    else:
+        queue.fill([iter(everything)])
 
     patches: list[Patch] = []
     for i, row in sorted(
@@ -125,18 +125,21 @@ def choose(grids: Sequence[Grid], settings: Settings, earlier: Sequence[Run]) ->
     return patches
 
 
-def _nearby(volume: VolumeRecord, settings: Settings) -> int:
+def _weights(scores: Array) -> Array:
+    return np.asarray((scores + 1e-6) ** POWER)
+
+
+def _same_tissue_sections(volume: VolumeRecord, settings: Settings) -> int:
     if settings.nearby is not None:
         return settings.nearby
-    return (
-        min(max(1, round(NEARBY_NM / volume.section_nm)), 50)
-        if volume.section_nm
-        else NEARBY_SECTIONS
-    )
+    if not volume.section_nm:
+        return NEARBY_SECTIONS
+    return min(max(1, round(NEARBY_NM / volume.section_nm)), 50)
 
 
-def _boxes_in(grid: Grid, patches: Iterable[tuple[Run, Patch]]) -> list[Box]:
-    return [p.box for run, p in patches if run.volume_of(p).is_same_data(grid.record)]
+def _boxes_in(grid: Grid, runs: Sequence[Run], patches: Callable[[Run], list[Patch]]) -> list[Box]:
+    pairs = ((run, patch) for run in runs for patch in patches(run))
+    return [patch.box for run, patch in pairs if run.volume_of(patch).is_same_data(grid.record)]
 
 
 def _describe_earlier(grids: Sequence[Grid], boxes: Sequence[Sequence[Box]]) -> Array:

@@ -1,7 +1,5 @@
 """Orders candidates so that the first few stand for all the uncertain tissue, and no artefact."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from macs_deploy.core.types import Array, Mask
@@ -47,7 +45,7 @@ def suspect(rows: Array, rejected: Array) -> Mask:
 
 def cluster_orders(
     rows: Array, weights: Array, serial: Array, earlier: Array, k: int, seed: int
-) -> list[Iterator[int]]:
+) -> Array:
     """Weighted k-means. For each cluster, heaviest first, all candidates by distance to its centre.
 
     Patches of `earlier` rounds are centres that stay put, so new clusters go to what they miss.
@@ -73,7 +71,7 @@ def cluster_orders(
     # Rounded, so that a pair's two equal distances to their mean are not told apart by noise.
     distances = _squared_distances(points, centres) / (points.var(0).sum() or 1.0)
     orders = np.argsort(distances.T.round(3), axis=1, kind="stable")
-    return [iter(orders[cluster].tolist()) for cluster in np.argsort(-mass, kind="stable")]
+    return orders[np.argsort(-mass, kind="stable")]
 
 
 def _squared_distances(a: Array, b: Array) -> Array:
