@@ -19,7 +19,7 @@ COMMAND = [sys.executable, "-m", "macs_deploy"]
 
 def cli(*arguments, expect=0, **more):
     result = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, **more
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **more
     )
     assert result.returncode == expect, result.stderr
     assert "Traceback" not in result.stderr

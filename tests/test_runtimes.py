@@ -1,6 +1,8 @@
 import json
 import shutil
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from helpers import cells, predict, score
 from macs_deploy import MacsError
 from macs_deploy.core.model import SHIPPED, open_model
 from macs_deploy.core.runner import disagreement
+from macs_deploy.core.threads import ordered_map
 from macs_serving.runtimes import DEVICES, open_runner, openvino
 
 
@@ -52,6 +55,16 @@ def test_outputs_that_a_job_does_not_need_are_not_in_its_compiled_graph(monkeypa
     predicting, scoring = ({op.get_type_name() for op in m.get_ops()} for m in compiled)
     assert {"SoftPlus", "AvgPool"} <= scoring - predicting
     assert "DepthToSpace" in predicting - scoring
+
+
+def test_the_first_call_into_openvino_is_never_shared_between_threads(monkeypatch):
+    monkeypatch.setattr(openvino, "_warm", threading.Event())
+    runner, events = openvino.Runner(open_model().graph("int8"), ["entropy"], 2), []
+    monkeypatch.setattr(
+        runner, "_infer", lambda _: (events.append("in"), time.sleep(0.05), events.append("out"))
+    )
+    list(ordered_map(runner, range(3), 3))
+    assert events[:2] == ["in", "out"]
 
 
 def break_runner(monkeypatch, when):

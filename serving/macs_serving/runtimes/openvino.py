@@ -1,12 +1,15 @@
 """OpenVINO on the CPU: the tuned path."""
 
 import queue
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import openvino as ov
 
 from macs_deploy.core.types import Array, Bytes
+
+_first_call, _warm = threading.Lock(), threading.Event()
 
 
 class Runner:
@@ -32,6 +35,15 @@ class Runner:
             self._idle.put(compiled.create_infer_request())
 
     def __call__(self, pixels: Bytes) -> dict[str, Array]:
+        # The bindings set up their NumPy tables on first use, and deadlock if two threads do.
+        with _first_call:
+            if not _warm.is_set():
+                outputs = self._infer(pixels)
+                _warm.set()
+                return outputs
+        return self._infer(pixels)
+
+    def _infer(self, pixels: Bytes) -> dict[str, Array]:
         request = self._idle.get()
         try:
             request.start_async([pixels])
