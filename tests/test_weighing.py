@@ -137,7 +137,7 @@ def test_a_useless_source_is_dropped_from_the_graph(volume, monkeypatch, caplog)
     ensemble = macs_deploy.weigh(volume, "e", source=["noise", "general"])
     assert ensemble.manifest.weights == {"noise": 0, "general": 1}
     assert len(load_module(ensemble, open_runner).members) == 1
-    assert "far from every source" in caplog.text
+    assert any("far from every source" in message for message in caplog.messages)
     with pytest.raises(MacsError, match="No source finds membranes"):
         macs_deploy.weigh(volume, "none", source="noise")
 

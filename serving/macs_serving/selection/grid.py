@@ -18,6 +18,8 @@ from macs_serving.run import VolumeRecord
 from macs_serving.scores import open_scores, shard_shape
 
 MIN_TISSUE = 0.85
+MIN_TISSUE_IF_ALONE = 0.5
+"""Empty cytoplasm looks like resin, and a section of one patch offers no other to take."""
 MINIMA = [CHANNELS.index(name) for name in ("darkest", "smoothest")]
 MAXIMA = [CHANNELS.index(name) for name in ("brightest", "roughest")]
 CANDIDATE = np.dtype(
@@ -54,6 +56,10 @@ class Grid:
     @cached_property
     def cells(self) -> Box:
         return self.extent.coarsen(self.cell_px)
+
+    @property
+    def min_tissue(self) -> float:
+        return MIN_TISSUE_IF_ALONE if max(self.cells.shape[1:]) <= 2 else MIN_TISSUE
 
     def patch(self, z: int, row: int, column: int) -> Box:
         return Box.at((z, row, column), (1, 2, 2)).refine(self.cell_px) & self.extent
@@ -98,7 +104,7 @@ class Grid:
         total = _two_by_two(area)
         # NaN, for a cell that is unscored or barred, spreads to each patch that holds it.
         share = _two_by_two(np.where(tissue < 0, np.nan, tissue) * area) / total
-        return _two_by_two(score * area) / total, share >= MIN_TISSUE
+        return _two_by_two(score * area) / total, share >= self.min_tissue
 
     def corner_blocks(self) -> Iterator[Box]:
         y, x = (axis[:-1] or axis for axis in (self.cells.y, self.cells.x))
