@@ -84,10 +84,11 @@ def score(
                 failed[source.name] = str(error)
                 log.warning("Skipping %s. %s", source.name, error)
             else:
-                plans[source.name] = plan
+                plans[source.name] = plan.for_outputs(crops.OUTPUTS)
                 records.append(VolumeRecord.of(plan, scores.name))
         require(records, "No volume could be scored.\n" + "\n".join(failed.values()))
 
+        del plan  # With it go the scoring graph's buffers, before selection needs memory.
         engine = plans[records[0].name].engine
         record = RunRecord(
             job=key,
@@ -101,7 +102,7 @@ def score(
             precision=engine.precision,
         )
         run = Run(stage.path, record)
-        finish_run(run, earlier, lambda v: plans[v.name].for_outputs(crops.OUTPUTS))
+        finish_run(run, earlier, lambda v: plans[v.name])
         record.timings = {
             "total_s": round(time.monotonic() - started, 3),
             "scoring_s": round(seconds, 3),
