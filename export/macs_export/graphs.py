@@ -49,7 +49,7 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
     import nncf
     from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters, OverflowFix
 
-    nncf.set_log_level(logging.ERROR)
+    logging.getLogger("nncf").setLevel(logging.ERROR)
     floats, after = [], set[str]()
     for node in graph.graph.node:
         is_head = any(name in node.name for name in ("/head", "/laplace", "/descriptor"))
