@@ -12,7 +12,7 @@ import macs_deploy
 from common import PIXEL_NM, domain, hardware, header, real_sections, row, seconds, timed
 from macs_deploy.core.model import open_model
 from macs_export.ensemble import load_module
-from macs_serving.runtimes import open_runner
+from macs_serving.runtimes.engine import open_runner
 from macs_training.windows import as_batch
 from published import patches
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from macs_deploy.api.adapt import adapt as adapt
     from macs_deploy.api.demo import demo as demo
     from macs_deploy.api.distill import distill as distill
+    from macs_deploy.api.doctor import doctor as doctor
     from macs_deploy.api.evaluate import evaluate as evaluate
     from macs_deploy.api.export import export as export
     from macs_deploy.api.finetune import finetune as finetune
@@ -33,6 +34,7 @@ _COMMANDS = (
     "adapt",
     "demo",
     "distill",
+    "doctor",
     "evaluate",
     "export",
     "finetune",

@@ -1,5 +1,7 @@
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tifffile
@@ -8,6 +10,7 @@ from hypothesis import settings
 import macs_deploy
 from helpers import save_dataset
 from macs_deploy.core.phantom import phantom
+from macs_serving.runtimes import catalogue, engine
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -54,5 +57,23 @@ def real_data():
 
 
 @pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
+def in_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MACS_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A machine with one simulated GPU and TensorRT."""
+    pytest.importorskip("cuda.bindings")
+    from macs_serving.runtimes import cuda
+    from simulated_gpu import Driver, simulated_tensorrt
+
+    driver = Driver()
+    trt = simulated_tensorrt(driver)
+    monkeypatch.setattr(cuda, "driver", driver)
+    monkeypatch.setattr(catalogue, "gpu_count", lambda: 1)
+    monkeypatch.setitem(sys.modules, "tensorrt", trt)
+    yield SimpleNamespace(driver=driver, trt=trt, state=trt._state)
+    sys.modules.pop("macs_serving.runtimes.tensorrt", None)
+    engine._in_use.clear()

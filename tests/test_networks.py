@@ -7,7 +7,9 @@ import torch
 from macs_deploy.core.runner import run_image
 from macs_export.fused import Fused
 from macs_export.graphs import trace
-from macs_serving.runtimes import DEVICES, open_runner
+from macs_export.specialise import specialise
+from macs_serving.runtimes import onnxruntime, openvino
+from macs_serving.runtimes import torch as in_torch
 from macs_training.laplace import PRIOR
 from macs_training.networks import ARCHITECTURES, build
 from macs_training.weights import Fits
@@ -71,15 +73,15 @@ def plain_laplace(network, fitted_on, image):
     return entropy, variance, probability
 
 
-@pytest.mark.parametrize("runtime", DEVICES)
+@pytest.mark.parametrize("runtime", [openvino, onnxruntime, in_torch], ids=lambda m: m.__name__)
 def test_the_fused_graph_matches_plain_float64(network, runtime, stack, tmp_path):
     fitted_on, image = stack[1, :64, :128], stack[2, :96, :160]
     graph = tmp_path / "float32.onnx"
-    graph.write_bytes(
-        trace(Fused(network, Fits.of(network, [fitted_on])), fitted_on).SerializeToString()
-    )
+    module = Fused(network, Fits.of(network, [fitted_on]))
+    graph.write_bytes(trace(module, fitted_on).SerializeToString())
     names = ["entropy", "variance", "probability", "uncertainty"]
-    result = run_image(open_runner(graph, names, 1, runtime), image)
+    source = [specialise(module, names, "float32")] if runtime is in_torch else [graph, names]
+    result = run_image(runtime.Runner(*source, 1, "cpu"), image)
 
     entropy, variance, probability = plain_laplace(network, fitted_on, image)
     for name, values in {"entropy": entropy, "variance": variance}.items():

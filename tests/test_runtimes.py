@@ -1,19 +1,28 @@
 import json
+import os
 import shutil
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import macs_deploy
-from helpers import cells, predict, score
+from helpers import cells, cli, predict, score
 from macs_deploy import MacsError
+from macs_deploy.api.jobs import torch_module
 from macs_deploy.core.model import SHIPPED, open_model
 from macs_deploy.core.runner import disagreement
 from macs_deploy.core.threads import ordered_map
-from macs_serving.runtimes import DEVICES, open_runner, openvino
+from macs_serving.runtimes import catalogue, engine, openvino
+from macs_serving.runtimes.catalogue import BACKENDS, gpu_count
+from macs_serving.runtimes.engine import Choice, open_engine, open_runner
+from macs_serving.runtimes.pieces import InPieces, TooLarge
 
 
 @pytest.fixture
@@ -21,27 +30,133 @@ def copy(tmp_path):
     return shutil.copytree(SHIPPED / "general", tmp_path / "copy")
 
 
-@pytest.mark.parametrize("runtime", DEVICES)
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("int8", 0.05)])
-def test_runtimes_and_precisions_agree(runtime, precision, tolerance, stack):
-    run = score(stack, runtime=runtime, precision=precision)
-    assert (run.record.runtime, run.record.precision) == (runtime, precision)
-    exact = cells(score(stack, precision="float32"))[0]
+@pytest.fixture(
+    params=[*BACKENDS, "simulated"],
+    ids=lambda b: getattr(b, "runtime", b) + "-" + getattr(b, "device", "tensorrt"),
+)
+def backend(request):
+    """The contract tests run on every runtime and device that this machine has."""
+    if request.param == "simulated":
+        request.getfixturevalue("gpu")
+        return BACKENDS[0]
+    present = {"cpu": True, "cuda": gpu_count(), "mps": torch.backends.mps.is_available()}
+    if not present[request.param.device]:
+        pytest.skip(f"This machine has no {request.param.device} device.")
+    return request.param
+
+
+def engine_of(backend, outputs, threads=1):
+    choice = Choice(backend.runtime, backend.device, "float32")
+    return open_engine(open_model(), outputs, [], choice, threads, torch_module)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-4), ("float16", 2e-3), ("int8", 0.05)]
+)
+def test_runtimes_and_precisions_agree(backend, precision, tolerance, stack):
+    stack = stack[:2, :256, :320]
+    asked = {"runtime": backend.runtime, "device": backend.device, "precision": precision}
+    if precision not in backend.precisions:
+        with pytest.raises(MacsError, match=f"not {precision}"):
+            score(stack, **asked)
+        return
+    run, reference = score(stack, **asked), {"runtime": "openvino", "precision": "float32"}
+    assert run.record.model_dump(include=set(asked)) == asked
+    exact = cells(score(stack, **reference))[0]
     assert np.abs(cells(run)[0] - exact).mean() <= tolerance * exact.mean()
-    difference = predict(stack, runtime=runtime, precision=precision) - predict(
-        stack, precision="float32"
-    ).astype(int)
+    difference = predict(stack, **asked) - predict(stack, **reference).astype(int)
     assert np.abs(difference).mean() <= 40 * tolerance
 
 
-@pytest.mark.parametrize("runtime", DEVICES)
-def test_a_runner_takes_any_batch_and_size_and_gives_only_what_was_asked(runtime, stack):
-    runner = open_runner(open_model().graph("float32"), ["entropy"], 1, runtime)
-    both = runner(np.ascontiguousarray(stack[:2, None, :64, :96]))
-    assert list(both) == ["entropy"]
-    assert runner(np.zeros((1, 1, 16, 32), "u1"))["entropy"].shape == (1, 1, 1, 2)
-    alone = runner(np.ascontiguousarray(stack[1:2, None, :64, :96]))
-    np.testing.assert_allclose(both["entropy"][1:], alone["entropy"], atol=1e-5)
+def test_a_runner_takes_any_size_from_any_thread_and_gives_only_what_was_asked(backend, stack):
+    run = engine_of(backend, ["entropy", "probability"], threads=3).run
+    exact = open_runner(open_model().graph("float32"), ["entropy"], 1)
+    sizes = [(16, 32), *[(64, 96)] * 12, (160, 48), *[(96, 64)] * 12, (16, 16)]
+    images = [stack[None, n % 5, None, n : n + h, :w].copy() for n, (h, w) in enumerate(sizes)]
+    for image, outputs in zip(images, list(ordered_map(run, images, 5)), strict=True):
+        assert list(outputs) == ["entropy", "probability"]
+        assert (outputs["probability"].shape, outputs["probability"].dtype) == (image.shape, "u1")
+        np.testing.assert_allclose(outputs["entropy"], exact(image)["entropy"], atol=1e-4)
+
+
+def test_an_expected_shape_changes_no_result(backend, stack):
+    opened = engine_of(backend, ["entropy", "probability"])
+    before = opened.run(image := stack[:1, None, :96, :160].copy())
+    opened.expect((96, 160))
+    assert disagreement(opened.run(image), before) < 1e-6
+
+
+@given(st.integers(2, 20), st.integers(2, 28), st.integers(260, 330))
+@settings(max_examples=8)
+def test_a_block_cut_to_fit_memory_gives_the_same_result(stack, rows, columns, limit):
+    whole = open_runner(open_model().graph("float32"), ["entropy", "probability"], 1)
+
+    def small(pixels):
+        if pixels.size > limit**2:
+            raise TooLarge("Full.")
+        return whole(pixels)
+
+    image = stack[:1, None, : 16 * rows, : 16 * columns].copy()
+    assert disagreement(InPieces(small, 64, 16)(image), whole(image)) < 1e-5
+
+
+def test_memory_that_holds_no_block_at_all_is_an_error():
+    def full(pixels):
+        raise TooLarge("Full.")
+
+    with pytest.raises(MacsError, match="Full"):
+        InPieces(full, 64, 16)(np.zeros((1, 1, 1024, 1024), "u1"))
+
+
+def test_one_torch_compilation_serves_every_size(stack):
+    pytest.importorskip("cuda.bindings")
+    from macs_serving.runtimes.torch_cuda import compiled
+
+    module, graphs = torch_module(open_model(), ["entropy"], "float16"), []
+    forward = compiled(module, backend=lambda graph, _: graphs.append(graph) or graph)
+    for height, width in (96, 128), (64, 64), (160, 96):
+        pixels = torch.tensor(stack[:1, None, :height, :width])
+        assert torch.equal(forward(pixels)["entropy"], module(pixels)["entropy"])
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("gpus", "volume_px", "expected"),
+    [
+        (0, 10**12, ["openvino cpu", "onnxruntime cpu"]),
+        (1, 10**6, ["tensorrt cuda", "openvino cpu"]),
+        (1, 10**12, ["tensorrt cuda", "torch cuda", "onnxruntime cuda", "openvino cpu"]),
+    ],
+)
+def test_the_order_of_auto(gpus, volume_px, expected, monkeypatch):
+    monkeypatch.setattr(catalogue, "gpu_count", lambda: gpus)
+    order = [f"{b.runtime} {b.device}" for b in catalogue.candidates("auto", "auto", volume_px)]
+    assert order[: len(expected)] == expected
+
+
+@pytest.mark.skipif(gpu_count(), reason="This machine has a GPU.")
+def test_onnxruntime_never_takes_the_cpu_for_a_gpu(monkeypatch, stack):
+    monkeypatch.setattr(catalogue, "gpu_count", lambda: 1)
+    with pytest.raises(MacsError, match=r"Cannot run onnxruntime float16 on cuda|not available"):
+        score(stack, runtime="onnxruntime")
+
+
+@pytest.mark.parametrize("option", [("--runtime", "tensorrt"), ("--device", "cuda")])
+def test_asking_for_a_gpu_where_there_is_none_exits_2_with_the_remedy(option, stack_file):
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert "--gpus all" in cli("score", stack_file, *option, expect=2, env=hidden).stderr
+    assert not list(Path().iterdir())
+
+
+def test_doctor_gives_a_verdict_on_every_runtime(gpu, monkeypatch):
+    monkeypatch.delitem(sys.modules, "macs_serving.runtimes.onnxruntime", raising=False)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    facts = macs_deploy.doctor()
+    verdicts = {(r["runtime"], r["device"]): r for r in facts["runtimes"]}
+    assert facts["auto"] == "tensorrt float16 on cuda" and len(verdicts) == len(BACKENDS)
+    assert verdicts["openvino", "cpu"]["works"] and verdicts["torch", "cpu"]["works"]
+    assert "pip install '.[onnxruntime]'" in verdicts["onnxruntime", "cpu"]["reason"]
+    assert "works, in int8" in cli("doctor").stdout
 
 
 def test_outputs_that_a_job_does_not_need_are_not_in_its_compiled_graph(monkeypatch):
@@ -51,15 +166,15 @@ def test_outputs_that_a_job_does_not_need_are_not_in_its_compiled_graph(monkeypa
         openvino.ov.Core, "compile_model", lambda c, m, *a: compiled.append(m) or original(c, m, *a)
     )
     for output in ("probability", "entropy"):
-        openvino.Runner(open_model().graph("int8"), [output], 1)
+        openvino.Runner(open_model().graph("int8"), [output], 1, "cpu")
     predicting, scoring = ({op.get_type_name() for op in m.get_ops()} for m in compiled)
-    assert {"SoftPlus", "AvgPool"} <= scoring - predicting
+    assert {"Abs", "AvgPool"} <= scoring - predicting
     assert "DepthToSpace" in predicting - scoring
 
 
 def test_the_first_call_into_openvino_is_never_shared_between_threads(monkeypatch):
     monkeypatch.setattr(openvino, "_warm", threading.Event())
-    runner, events = openvino.Runner(open_model().graph("int8"), ["entropy"], 2), []
+    runner, events = openvino.Runner(open_model().graph("int8"), ["entropy"], 2, "cpu"), []
     monkeypatch.setattr(
         runner, "_infer", lambda _: (events.append("in"), time.sleep(0.05), events.append("out"))
     )
@@ -68,6 +183,9 @@ def test_the_first_call_into_openvino_is_never_shared_between_threads(monkeypatc
 
 
 def break_runner(monkeypatch, when):
+    monkeypatch.setattr(catalogue, "gpu_count", lambda: 0)
+    monkeypatch.setattr(engine, "_in_use", {})
+
     class Wrong(openvino.Runner):
         def __init__(self, graph, *more):
             super().__init__(graph, *more)
@@ -105,7 +223,7 @@ def test_a_named_runtime_that_is_missing_fails_with_the_remedy(monkeypatch, stac
 
 
 def test_a_gpu_that_is_not_there_is_an_error(stack):
-    with pytest.raises(MacsError, match=r"(?i)cuda"):
+    with pytest.raises(MacsError, match=r"No NVIDIA GPU|no cuda:99"):
         score(stack, runtime="onnxruntime", device="cuda:99")
 
 

@@ -17,7 +17,7 @@ from macs_deploy.api.models import write_model, write_network
 from macs_deploy.core.feed import open_feed
 from macs_deploy.core.model import Manifest, open_model
 from macs_export.ensemble import load_module
-from macs_serving.runtimes import DEVICES, open_runner
+from macs_serving.runtimes.engine import open_runner
 from macs_training.members import Member
 from macs_training.mmd import BANDWIDTHS, solve_weights, squared_mmd
 from macs_training.networks import build
@@ -76,7 +76,7 @@ def mixed(volume, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("runtime", DEVICES)
+@pytest.mark.parametrize("runtime", ["openvino", "onnxruntime", "torch"])
 def test_the_fused_ensemble_is_the_weighted_sum_of_its_sources(runtime, mixed, volume):
     feed = open_feed(volume, mixed.manifest, 4, "auto")
     grey = torch.cat([as_batch(feed.tile(feed.volume.box.section(z)).grey) for z in range(2)])

@@ -11,7 +11,7 @@ from torch import nn
 from macs_deploy.core.errors import require
 from macs_deploy.core.grid import pad_to
 from macs_deploy.core.intensity import measure_levels, normalise
-from macs_deploy.core.model import SELF_TEST, Manifest, write_arrays
+from macs_deploy.core.model import SELF_TEST, SYMMETRIC_INT8, Manifest, write_arrays
 from macs_deploy.core.phantom import phantom
 from macs_deploy.core.progress import log
 from macs_deploy.core.runner import (
@@ -27,8 +27,9 @@ from macs_deploy.core.sampling import GRID_PX
 from macs_deploy.core.threads import ordered_map, usable_cores
 from macs_deploy.core.types import Array, Bytes
 from macs_export.foreign import splice
-from macs_export.graphs import quantise, trace
+from macs_export.graphs import quantise, symmetric, trace
 from macs_export.parity import measure_parity, passes
+from macs_export.specialise import specialise
 from macs_training.crops import Example
 
 SELF_TEST_SHAPE = (1, 192, 256)
@@ -70,11 +71,18 @@ def build_graphs(
         w if isinstance(w, Example) else Example.soft(grey, outputs[PROBABILITY])
         for w, grey, outputs in zip(windows, greys, expected, strict=True)
     ]
-    for precision in sorted(precisions):  # float32 first.
+    graphs = {"float32": graph}
+    if "float16" in precisions:
+        # A corner is enough to trace, and most processors only emulate float16.
+        corner = test[: 2 * manifest.stride_px, : 2 * manifest.stride_px]
+        graphs["float16"] = trace(specialise(module, manifest.outputs, "float16"), corner)
+    if "int8" in precisions:
+        graphs["int8"] = quantise(graph, calibration)
+        # OpenVINO gets some graphs with signed activations wrong, so it checks their equal.
+        graphs[SYMMETRIC_INT8] = symmetric(graphs["int8"], signed=False)
+    for precision, built in graphs.items():
         path = folder / f"{precision}.onnx"
-        path.write_bytes(
-            (quantise(graph, calibration) if precision == "int8" else graph).SerializeToString()
-        )
+        path.write_bytes(built.SerializeToString())
         runner = on_tiles(open_runner(path, list(answers), usable_cores()), manifest.tile_px)
         results = list(ordered_map(lambda g: run_image(runner, g), greys, usable_cores()))  # noqa: B023
         parity = measure_parity(results, expected, truths, precision)
@@ -84,6 +92,8 @@ def build_graphs(
         # Rounding alone can reorder the patches of a model whose scores are all but equal.
         if error <= parity.tolerance and (passes(parity) or precision == "float32"):
             manifest.parity[precision] = parity
+            if precision == SYMMETRIC_INT8:
+                path.write_bytes(symmetric(graphs["int8"]).SerializeToString())
             continue
         figures = (
             f"Spearman {parity.spearman:.4f}, Dice differs by {parity.dice_difference:.4f}, "

@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 import numpy as np
 import onnx
 import torch
+from onnx import numpy_helper
 from torch import nn
 
 from macs_deploy.core.runner import PIXELS
@@ -69,3 +70,21 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
             advanced_parameters=AdvancedQuantizationParameters(overflow_fix=OverflowFix.ENABLE),
         )
     return quantised
+
+
+def symmetric(quantised: onnx.ModelProto, *, signed: bool = True) -> onnx.ModelProto:
+    """The same int8 graph with each activation's range widened to lie evenly about zero.
+
+    Unless `signed`, every level is stored 128 higher, which changes no value.
+    """
+    graph: onnx.ModelProto = onnx.ModelProto.FromString(quantised.SerializeToString())
+    tensors = {tensor.name: tensor for tensor in graph.graph.initializer}
+    for names in {tuple(n.input[1:]) for n in graph.graph.node if n.op_type == "QuantizeLinear"}:
+        scale, zero = (numpy_helper.to_array(tensors[name]) for name in names)
+        limits = np.iinfo(zero.dtype)
+        reach = max(limits.max - int(zero), int(zero) - limits.min)
+        values = np.float32(scale * reach / 127), np.int8(0) if signed else np.uint8(128)
+        for name, value in zip(names, values, strict=True):
+            tensors[name].CopyFrom(numpy_helper.from_array(np.asarray(value), name))
+    del graph.graph.value_info[:]
+    return graph

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from macs_deploy.core.grid import pool_sum
-from macs_deploy.core.model import Parity
+from macs_deploy.core.model import SYMMETRIC_INT8, Parity
 from macs_deploy.core.runner import ENTROPY, POOL_PX, PROBABILITY, VARIANCE
 from macs_deploy.core.sampling import GRID_PX
 from macs_deploy.core.types import Array
@@ -15,7 +15,7 @@ from macs_training.windows import dice
 
 MIN_SPEARMAN = 0.99
 MAX_DICE_DIFFERENCE = 0.003
-TOLERANCE = {"float32": 0.002, "int8": 0.08}
+TOLERANCE = {"float32": 0.002, "float16": 0.01, "int8": 0.08, SYMMETRIC_INT8: 0.08}
 
 Outputs = dict[str, Array]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from macs_deploy.api.jobs import torch_module
 from macs_deploy.api.models import FIT_WINDOWS, write_model, write_network
 from macs_deploy.api.target import Target
 from macs_deploy.core.errors import require
@@ -18,7 +19,7 @@ from macs_deploy.core.types import Bytes
 from macs_deploy.core.volumes import VolumeLike
 from macs_export.ensemble import load_module
 from macs_export.fused import Fused
-from macs_serving.runtimes import open_engine, open_runner
+from macs_serving.runtimes.engine import Choice, open_engine, open_runner
 from macs_training import distil
 from macs_training.crops import Pool
 from macs_training.fit import Recipe, fit, pick_device
@@ -65,16 +66,10 @@ def distill(
         windows = target.sample(factor, distil.window_count(steps), distil.WINDOW_PX, seed)
         ratio = mentor.manifest.resampling(size) / factor
         checks = [shrink(w[:128, :128], ratio) for w in windows[:4]]
-        engine = open_engine(
-            mentor,
-            [PROBABILITY],
-            checks,
-            runtime=runtime,
-            device="auto",
-            precision=precision,
-            threads=usable_cores(),
-        )
-        log.info("Pseudo-labelling with %s, %s.", mentor.manifest.name, engine)
+        # The sample is small, so a GPU would take longer to set up than the CPU takes to label it.
+        choice = Choice(runtime, "cpu" if runtime == "auto" else "auto", precision)
+        engine = open_engine(mentor, [PROBABILITY], checks, choice, usable_cores(), torch_module)
+        log.info("Pseudo-labelling with %s, %s.", mentor.manifest.name, engine.choice)
 
         def predict(grey: Bytes) -> Bytes:
             scaled = pad_to(shrink(grey, ratio), mentor.manifest.stride_px)
@@ -82,7 +77,7 @@ def distill(
             return probability[: len(grey), : grey.shape[1]]
 
         pool = Pool(
-            distil.pseudo_label(predict, windows, engine.threads), (1 / distil.ZOOM, distil.ZOOM)
+            distil.pseudo_label(predict, windows, usable_cores()), (1 / distil.ZOOM, distil.ZOOM)
         )
         fit(network, [pool], recipe, where, loss=distillation_loss, checkpoint=stage.checkpoint)
         sample = sample_windows([pool], FIT_WINDOWS)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from macs_deploy.api.jobs import make_plan
 from macs_deploy.core.feed import Feed
 from macs_deploy.core.model import Model, PathLike, open_model
 from macs_deploy.core.progress import log, progress
@@ -11,7 +12,7 @@ from macs_deploy.core.runner import PROBABILITY
 from macs_deploy.core.threads import ordered_map
 from macs_deploy.core.types import Bytes, Mask
 from macs_serving.inference import predict_box
-from macs_serving.plan import Options, make_plan
+from macs_serving.plan import Options
 from macs_training.datasets import Dataset, Section, load_dataset
 from macs_training.metrics import measure
 
@@ -62,6 +63,6 @@ def predict_dataset(data: Dataset, model: Model, options: Options) -> Iterator[B
         return predict_box(plans[id(section.volume)], section.volume.box.section(section.z))
 
     with progress("Evaluating", len(data.sections), "images") as advance:
-        for probability in ordered_map(one, data.sections, plan.engine.threads):
+        for probability in ordered_map(one, data.sections, plan.threads):
             advance(1)
             yield probability

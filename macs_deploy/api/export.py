@@ -5,14 +5,14 @@ import shutil
 from macs_deploy.api.models import CALIBRATION_WINDOWS, PARITY_WINDOWS, offered
 from macs_deploy.core.errors import require, require_choice
 from macs_deploy.core.feed import open_feed
-from macs_deploy.core.model import PRECISIONS, Model, PathLike, open_model, seal
+from macs_deploy.core.model import GRAPHS, PRECISIONS, SELF_TEST, Model, PathLike, open_model, seal
 from macs_deploy.core.phantom import phantom
 from macs_deploy.core.sampling import sample_tissue
 from macs_deploy.core.staging import job_key, staged
 from macs_deploy.core.volumes import VolumeLike
 from macs_export.build import build_graphs
 from macs_export.ensemble import load_module
-from macs_serving.runtimes import open_runner
+from macs_serving.runtimes.engine import open_runner
 
 
 def export(
@@ -25,24 +25,26 @@ def export(
 ) -> Model:
     """Trace the weights again. int8 is calibrated, and parity checked, on the tissue of `sample`.
 
-    Without a sample only float32 is rebuilt, and an intact int8 graph stays as it is.
+    Without a sample only float32 is rebuilt, and the other graphs stay as they are.
     """
     require_choice("--precision", precision, ("auto", *PRECISIONS))
     require(
-        sample is not None or precision != "int8",
-        "int8 needs tissue to calibrate on: give --sample VOLUME.",
+        sample is not None or precision in ("auto", "float32"),
+        f"{precision} has to be checked on real tissue: give --sample VOLUME.",
     )
     source = open_model(model)
     manifest = source.manifest.model_copy(deep=True)
     module = load_module(source, open_runner)
-    precisions = ["float32"] if sample is None or precision == "float32" else offered(manifest)
+    wanted = "float32" if sample is None else precision
+    precisions = [name for name in offered(manifest) if wanted in ("auto", name)]
     if sample is None:
         sample, pixel_size = phantom((2, 256, 256))[0], None
     feed = open_feed(sample, manifest, pixel_size, membranes)
     greys = sample_tissue(feed, CALIBRATION_WINDOWS + PARITY_WINDOWS, 256)
     with staged(source.path, job_key("export"), replace=True) as stage:
         shutil.copytree(source.path, stage.path, dirs_exist_ok=True)
-        rebuilt = {"self-test.safetensors", *(f"{name}.onnx" for name in precisions)}
+        graphs = [name for name in GRAPHS if name.startswith(("float32", *precisions))]
+        rebuilt = {SELF_TEST, *(f"{name}.onnx" for name in graphs)}
         for name in manifest.files.keys() - rebuilt:  # Sealing must not vouch for a damaged file.
             source.file(name)
         calibration = greys[:CALIBRATION_WINDOWS]

@@ -28,7 +28,7 @@ from macs_deploy.core.volumes import VolumeLike, open_volume, pixel_size_nm
 from macs_deploy.core.volumes.volume import identify_files
 from macs_export.foreign import Foreign
 from macs_export.importing import bioimageio, conventions, inputs, onnx_file, state_dict
-from macs_serving.runtimes import open_runner
+from macs_serving.runtimes.engine import open_runner
 from macs_training.embeddings import embed
 from macs_training.members import Member
 from macs_training.weights import load_weights

@@ -20,7 +20,7 @@ from macs_deploy.core.types import Bytes
 from macs_export.build import build_graphs
 from macs_export.ensemble import save_ensemble
 from macs_export.fused import Fused
-from macs_serving.runtimes import open_runner
+from macs_serving.runtimes.engine import open_runner
 from macs_training.crops import Example
 from macs_training.embeddings import embed
 from macs_training.members import Member

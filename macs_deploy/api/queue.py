@@ -7,7 +7,7 @@ from macs_deploy.core.errors import require, require_choice
 from macs_deploy.core.model import PathLike
 from macs_deploy.core.staging import job_key, staged
 from macs_serving.queues import desktop, neuroglancer, webknossos
-from macs_serving.run import Run, open_run
+from macs_serving.run import Run, open_queue
 
 TOOLS = ("webknossos", "neuroglancer", "napari", "fiji")
 
@@ -29,7 +29,7 @@ def queue(
     With several volumes, each gets a numbered folder.
     """
     require_choice("--for", tool, TOOLS)
-    opened = open_run(run)
+    opened = open_queue(run)
     volumes, rejected = opened.record.volumes, opened.rejected()
     require(len(rejected) < len(opened.queue), f"Every patch of {opened.path} was rejected.")
     require(source is None or len(volumes) == 1, "--source can stand for a single volume only.")

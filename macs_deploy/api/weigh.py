@@ -25,7 +25,7 @@ from macs_deploy.core.progress import log
 from macs_deploy.core.staging import Stage, job_key
 from macs_deploy.core.volumes import VolumeLike
 from macs_export.ensemble import load_source
-from macs_serving.runtimes import open_runner
+from macs_serving.runtimes.engine import open_runner
 from macs_training.charts import draw_weights
 from macs_training.crops import Example, Pool
 from macs_training.datasets import load_dataset

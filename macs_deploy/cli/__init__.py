@@ -9,7 +9,7 @@ import typer
 
 import macs_deploy
 from macs_deploy.cli import adaptation, annotation, models, volumes
-from macs_deploy.core.progress import log
+from macs_deploy.core.progress import JsonLines, log
 
 USER_ERROR = 2
 
@@ -34,13 +34,15 @@ def _top(
 
 
 def main() -> None:
-    log.addHandler(logging.StreamHandler())
+    as_json, handler = "--json" in sys.argv, logging.StreamHandler()
+    handler.setFormatter(JsonLines() if as_json else None)
+    log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
         app(prog_name="macs-deploy")
     except (macs_deploy.MacsError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        if "--json" in sys.argv:
+        log.error("Error: %s", error)
+        if as_json:
             print(json.dumps({"error": str(error)}))
         sys.exit(USER_ERROR)

@@ -10,6 +10,10 @@ def _job(help: str, **more: Any) -> Any:
     return Option(help=help, rich_help_panel="Volume and runtime", **more)
 
 
+def _many(help: str, **more: Any) -> Any:
+    return Option(help=help, rich_help_panel="Several GPUs or nodes", **more)
+
+
 Volume = Annotated[
     str, Argument(help="TIFF, folder of sections, HDF5, MRC, Zarr, N5 or precomputed.")
 ]
@@ -19,12 +23,14 @@ Dataset = Annotated[
 Runs = Annotated[list[Path], Argument(help="Run folders.")]
 Model = Annotated[Path | None, Option(help="A model folder.", show_default="the shipped model")]
 OutModel = Annotated[Path, Option(help="The model folder to write.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+Json = Annotated[
+    bool, Option("--json", help="Print one JSON object on stdout, and JSON lines on stderr.")
+]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 
-K = Annotated[int, Option("-k", "--k", help="How many patches to queue.")]
+K = Annotated[int | None, Option("-k", "--k", help="How many patches to queue.")]
 Patch = Annotated[int, Option(help="A patch's side in pixels: a multiple of 32.")]
-Strategy = Annotated[str, Option(help="diverse, top, macs (the paper's) or random.")]
+Strategy = Annotated[str | None, Option(help="diverse, top, macs (the paper's) or random.")]
 Exclude = Annotated[list[Path] | None, Option(help="An earlier run whose patches to keep out.")]
 Nearby = Annotated[
     int | None,
@@ -42,18 +48,26 @@ Width = Annotated[
 Steps = Annotated[int, Option(help="Training steps.")]
 TrainDevice = Annotated[str, Option(help="Where to train: auto, cpu, cuda, cuda:N or mps.")]
 
-Runtime = Annotated[str, _job("auto, openvino or onnxruntime. One named here runs or fails.")]
-Device = Annotated[str, _job("auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[str, _job("auto, int8 or float32.")]
+Runtime = Annotated[
+    str, _job("auto, tensorrt, onnxruntime, openvino or torch. One named here runs or fails.")
+]
+Device = Annotated[str, _job("auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[str, _job("auto, int8, float16 or float32.")]
 Roi = Annotated[str | None, _job("Only this region: z0:z1,y0:y1,x0:x1, with exclusive ends.")]
 Mask = Annotated[str | None, _job("Only where this volume is not zero; it may be coarser.")]
 PixelSize = Annotated[float | None, _job("In nm.", show_default="from the file")]
 Membranes = Annotated[str, _job("auto, dark or bright.")]
-Threads = Annotated[int | None, _job("Threads that compute.", show_default="one per core")]
+Threads = Annotated[
+    int | None, _job("Threads that compute, in each worker.", show_default="one per core")
+]
 Block = Annotated[
     int | None,
     _job("A block's side in pixels; smaller needs less memory.", show_default="the model's"),
 ]
+
+Shard = Annotated[str | None, _many("I/N: do one of N parts, as a task of a job array.")]
+Cluster = Annotated[str | None, _many("local, auto, or the HOST:PORT of a Ray cluster.")]
+Workers = Annotated[int | None, _many("The most workers to start.", show_default="all that fit")]
 
 Sources = Annotated[
     list[Path] | None,

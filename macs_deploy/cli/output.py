@@ -22,20 +22,30 @@ def show(facts: dict[str, Any], as_json: bool, text: str | None = None) -> None:
 
 def show_run(run: Any, as_json: bool) -> None:
     record, seconds = run.record, run.record.timings["total_s"]
-    text = (
-        f"Queued {len(run.queue)} patches in {run.path}\n"
-        f"({record.runtime} {record.precision} on {record.device}, {seconds:.1f} s)\n"
-        f"Open {run.path / 'report.html'}"
-    )
-    show(run.summary(), as_json, text)
+    done, then = f"Queued {len(run.queue)} patches", f"Open {run.path / 'report.html'}"
+    if record.shard:
+        done = f"Scored shard {record.shard}"
+        then = "When all have finished: macs-deploy select SHARD... --out RUN"
+    how = f"({record.runtime} {record.precision} on {record.device}, {seconds:.1f} s)"
+    show(run.summary(), as_json, f"{done} in {run.path}\n{how}\n{then}")
     if record.failed:
         raise typer.Exit(PARTLY_FAILED)
+
+
+def show_doctor(facts: dict[str, Any], as_json: bool) -> None:
+    runtimes = {
+        f"{r['runtime']} on {r['device']}": (
+            f"works, in {r['precision']}" if r["works"] else f"no. {r['reason']}"
+        )
+        for r in facts["runtimes"]
+    }
+    show(facts if as_json else facts | {"runtimes": runtimes}, as_json)
 
 
 def show_model(model: Any, as_json: bool) -> None:
     manifest = model.manifest
     facts = {"model": str(model.path), **manifest.model_dump(mode="json", exclude={"files", "job"})}
-    head = f"Wrote {model.path}: {manifest.architecture}, in {' and '.join(manifest.parity)}"
+    head = f"Wrote {model.path}: {manifest.architecture}, in {', '.join(manifest.parity)}"
     training = dict(manifest.training)
     table = _source_table(training.pop("sources", {}))
     show(facts, as_json, "\n".join([head, *_lines(training, "  "), *table]))

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from macs_deploy.cli import options as o
-from macs_deploy.cli.output import call, show, show_run
+from macs_deploy.cli.output import call, show, show_doctor, show_run
 
 app = Typer()
 
@@ -33,6 +33,9 @@ def score(
     membranes: o.Membranes = "auto",
     threads: o.Threads = None,
     block: o.Block = None,
+    shard: o.Shard = None,
+    cluster: o.Cluster = None,
+    workers: o.Workers = None,
     json: o.Json = False,
 ) -> None:
     """Rank a volume's patches, and queue those most worth annotating."""
@@ -43,19 +46,22 @@ def score(
 def select(
     runs: o.Runs,
     out: Annotated[Path, Option(help="The new run folder.")],
-    k: o.K = 50,
+    k: o.K = None,
     patch: Annotated[int | None, Option(help="Must be that of the scores.")] = None,
-    strategy: o.Strategy = "diverse",
+    strategy: o.Strategy = None,
     exclude: o.Exclude = None,
     nearby: o.Nearby = None,
-    seed: o.Seed = 0,
+    seed: Annotated[int | None, Option(help="The same seed gives the same queue.")] = None,
     volume: o.MovedVolume = None,
     model: Annotated[
         Path | None, Option(help="Where the run's model is now, if it has moved.")
     ] = None,
     json: o.Json = False,
 ) -> None:
-    """Make a new queue from stored scores; merge the runs of several volumes."""
+    """Make a new queue from stored scores; merge shards, or the runs of several volumes.
+
+    The defaults are score's or, for shards, what the shards were given.
+    """
     show_run(call("select", locals()), json)
 
 
@@ -74,6 +80,9 @@ def predict(
     membranes: o.Membranes = "auto",
     threads: o.Threads = None,
     block: o.Block = None,
+    shard: o.Shard = None,
+    cluster: o.Cluster = None,
+    workers: o.Workers = None,
     json: o.Json = False,
 ) -> None:
     """Write membrane probability (0–255) in the volume's shape."""
@@ -86,6 +95,12 @@ def info(
 ) -> None:
     """Show what a volume, model or run holds, and how it is understood."""
     show(call("info", locals()), json)
+
+
+@app.command()
+def doctor(model: o.Model = None, json: o.Json = False) -> None:
+    """Show which runtimes work here and, for the others, what to do."""
+    show_doctor(call("doctor", locals()), json)
 
 
 @app.command()

@@ -5,22 +5,23 @@ import math
 import numpy as np
 from PIL import Image
 
-from macs_deploy.core.box import round_up
 from macs_deploy.core.types import Array
 
 
 def pad_to(image: Array, step: int) -> Array:
     """Mirror the bottom and right edges outwards until both sides divide by `step`."""
-    extra = [(0, round_up(n, step) - n) for n in image.shape[-2:]]
-    extra = [(0, 0)] * (image.ndim - 2) + extra
-    return np.pad(image, extra, mode="symmetric") if any(after for _, after in extra) else image
+    rows, columns = -image.shape[-2] % step, -image.shape[-1] % step
+    if not (rows or columns):
+        return image
+    return np.pad(image, [*[(0, 0)] * (image.ndim - 2), (0, rows), (0, columns)], mode="symmetric")
 
 
 def pool_sum(array: Array, step: int) -> Array:
     """Sums over squares of `step` in the last two axes, whose lengths divide by it."""
     *lead, height, width = array.shape
     rows = array.reshape(*lead, height // step, step, width).sum(-2)
-    total: Array = rows.reshape(*lead, height // step, width // step, step).sum(-1)
+    # NumPy reduces a short last axis slowly.
+    total: Array = sum((rows[..., i::step] for i in range(1, step)), rows[..., ::step])
     return total
 
 
@@ -29,11 +30,12 @@ def repeat(array: Array, times: int) -> Array:
 
 
 def neighbourhood_sum(image: Array) -> Array:
-    """Sums over each 3 × 3 neighbourhood; for booleans, a dilation."""
-    padded = np.zeros((image.shape[0] + 2, image.shape[1] + 2), image.dtype)
-    padded[1:-1, 1:-1] = image
-    rows = padded[:-2] + padded[1:-1] + padded[2:]
-    total: Array = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
+    """Sums over each 3 × 3 neighbourhood in the last two axes; for booleans, a dilation."""
+    *lead, height, width = image.shape
+    padded = np.zeros((*lead, height + 2, width + 2), image.dtype)
+    padded[..., 1:-1, 1:-1] = image
+    rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]
+    total: Array = rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
     return total
 
 

@@ -7,6 +7,8 @@ import numpy as np
 from macs_deploy.core.types import GREY_MEAN, GREY_STD, Array, Bytes
 
 MAX_SAMPLES = 16384
+STRIP_PX = 1 << 17
+"""Working on this much at a time keeps the temporary copies in the processor's cache."""
 
 
 class Levels(NamedTuple):
@@ -24,12 +26,17 @@ def measure_levels(samples: Array) -> Levels:
 
 
 def normalise(image: Array, levels: Levels) -> Bytes:
-    if image.dtype == np.uint8:  # bytes.translate is several times faster than NumPy's look-up.
-        table = _scale(np.arange(256), levels).tobytes()
-        return np.frombuffer(image.tobytes().translate(table), np.uint8).reshape(image.shape)
     grey = np.empty(image.shape, np.uint8)
-    for top in range(0, len(image), 32):  # Strips keep the float64 copies in the processor's cache.
-        grey[top : top + 32] = _scale(image[top : top + 32], levels)
+    rows = 1 + STRIP_PX // image.shape[1]
+    strips = [slice(top, top + rows) for top in range(0, len(image), rows)]
+    if image.dtype == np.uint8 and image.shape[1] % 2 == 0 and image.strides[1] == 1:
+        single = _scale(np.arange(256), levels).astype(np.uint16)
+        pairs = (single[:, None] << 8 | single).ravel()  # One look-up serves two pixels.
+        for strip in strips:
+            pairs.take(image[strip].view(np.uint16), out=grey[strip].view(np.uint16), mode="wrap")
+    else:
+        for strip in strips:
+            grey[strip] = _scale(image[strip], levels)
     return grey
 
 

@@ -18,8 +18,10 @@ from macs_deploy.core.types import Array
 SHIPPED = Path(__file__).parents[1] / "models"
 DEFAULT_MODEL = "general"
 SHIPPED_SOURCES = (DEFAULT_MODEL, "cremi-a", "snemi3d", "fib25")
-PRECISIONS = ("int8", "float32")
-"""Fastest first."""
+PRECISIONS = ("int8", "float16", "float32")
+SYMMETRIC_INT8 = "int8-symmetric"
+"""int8 as TensorRT needs it."""
+GRAPHS = (*PRECISIONS, SYMMETRIC_INT8)
 MAX_RESAMPLING = 16
 
 MANIFEST = "model.json"
@@ -117,9 +119,9 @@ class Manifest(Versioned):
     training_data: list[TrainingData] = []
     training: dict[str, Any] = {}
     parity: dict[str, Parity] = {}
-    """The precisions on offer."""
+    """The graphs on offer."""
     refused: dict[str, Parity] = {}
-    """The precisions that failed the parity check."""
+    """The graphs that failed the parity check."""
     job: str = ""
     files: dict[str, str] = {}
     """Name → SHA-256."""

@@ -16,6 +16,8 @@ from macs_deploy import __version__
 from macs_deploy.core.errors import MacsError, require
 
 KEY_LENGTH = 16
+PROBE_SECONDS = 5.0
+"""Jobs that share an output may all test a stale lock at the same moment."""
 
 
 def job_key(*settings: object) -> str:
@@ -30,6 +32,10 @@ class Stage:
     """Where to build the output."""
     checkpoint: Path
     """Where a job notes how far it has come. With this file, a stopped job's stage is kept."""
+
+    def alone(self) -> FileLock:
+        """Held, it makes the other jobs that share this stage wait."""
+        return FileLock(self.path.with_name("turn"))
 
 
 def is_free(out: Path) -> bool:
@@ -46,9 +52,17 @@ def require_free(out: Path) -> None:
 
 @contextmanager
 def staged(
-    out: Path, key: str, *, inputs: Sequence[str] = (), replace: bool = False
+    out: Path,
+    key: str,
+    *,
+    inputs: Sequence[str] = (),
+    replace: bool = False,
+    part: tuple[int, int] = (1, 1),
 ) -> Iterator[Stage]:
-    """Build `out` in a locked folder beside it, and move it into place on success."""
+    """Build `out` in a locked folder beside it, and move it into place on success.
+
+    With `part` as (I, N), N jobs share the folder, and the last one to finish moves it.
+    """
     require(not re.match(r"\w\w+:/", out.as_posix()), f"{out} is an address; outputs go to disk.")
     out = out.resolve()
     for name in inputs:
@@ -56,26 +70,31 @@ def staged(
             not out.is_relative_to(name),
             f"{out} is, or lies inside, the input. Write it elsewhere.",
         )
-    folder = out.with_name(f"{out.name}.partial-{key}")
-    stage = Stage(folder / f"output{out.suffix}", folder / "checkpoint")
+    (number, count), folder = part, out.with_name(f"{out.name}.partial-{key}")
+    stage = Stage(folder / f"output{out.suffix}", folder / f"checkpoint-{number}")
     try:
         if not replace:
             require_free(out)
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock", timeout=0):
+        with FileLock(folder / f"lock-{number}", timeout=0):
             try:
                 for other in _stages_of(out) - {folder}:
-                    with FileLock(other / "lock", timeout=0):
-                        pass
+                    for lock in other.glob("lock-*"):
+                        with FileLock(lock, timeout=0 if count == 1 else PROBE_SECONDS):
+                            pass
                 yield stage
-                if replace:
-                    out.rename(folder / "replaced")
-                require_free(out)
-                stage.path.rename(out)
+                with stage.alone():
+                    (folder / f"done-{number}").touch()
+                    if len(list(folder.glob("done-*"))) < count:
+                        return
+                    if replace:
+                        out.rename(folder / "replaced")
+                    require_free(out)
+                    stage.path.rename(out)
             except BaseException:
                 if (folder / "replaced").exists():
                     (folder / "replaced").rename(out)
-                if not stage.checkpoint.exists():
+                if count == 1 and not stage.checkpoint.exists():
                     shutil.rmtree(folder, ignore_errors=True)
                 raise
     except Timeout as error:

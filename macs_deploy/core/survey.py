@@ -6,7 +6,7 @@ and the region of a job cannot show in the result.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, product
+from itertools import groupby, islice, product
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from macs_deploy.core.grid import pad_to, repeat, shrink
 from macs_deploy.core.intensity import Levels, measure_levels, normalise, ridge_sign
 from macs_deploy.core.progress import log
 from macs_deploy.core.tissue import SQUARE_PX, Squares, measure_squares
-from macs_deploy.core.types import Array, Bytes
+from macs_deploy.core.types import Array, Bytes, Mask
 from macs_deploy.core.volumes import Volume
 
 CONTRASTS = ("auto", "dark", "bright")
@@ -28,6 +28,8 @@ FAINTEST_TISSUE = 0.17
 """As a share of the structure of the volume's strong tissue."""
 LONG_SEARCH_PX = 10**9
 READ_BYTES = 32 << 20
+BATCH_PX = 1 << 20
+SHORT_ROW_PX = 8192
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
     structure = np.concatenate([squares.structure.ravel() for _, squares in found])
     floor = FAINTEST_TISSUE * float(np.percentile(structure, 95))
     found = [(w, squares) for w, squares in found if squares.tissue(floor).mean() > 0.5] or found
-    levels = measure_levels(np.concatenate([_samples(w, squares, floor) for w, squares in found]))
+    levels = measure_levels(np.concatenate([_samples(w, s.tissue(floor)) for w, s in found]))
     # A padding edge is the strongest line there is, so such windows get no vote on polarity.
     windows = [w for w, squares in found if not squares.padded.any()] or [w for w, _ in found]
     windows = windows[:: 1 + len(windows) // 48]
@@ -96,14 +98,24 @@ def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
 def section_levels(volume: Volume, sections: range, factor: float, whole: Survey) -> list[Levels]:
     """Each section's own levels, from its tissue. Sections that share chunks are read together."""
     samples: list[list[Array]] = [[] for _ in sections]
-    for window in _windows(volume, sections, factor):
-        depth = max(1, READ_BYTES // (window.size // len(sections) * volume.dtype.itemsize))
-        for part in window.split((depth, *volume.shape[1:])):
-            for z, raw in zip(part.z, volume.read(part), strict=True):
-                image = resampled(raw, factor)
-                samples[z - sections.start].append(
-                    _samples(image, measure_squares(image), whole.floor)
-                )
+
+    def images() -> Iterator[tuple[int, Array]]:
+        for windows in _read_together(volume, _windows(volume, sections, factor)):
+            box = Box.around(windows)
+            depth = max(1, READ_BYTES // (box.size // len(sections) * volume.dtype.itemsize))
+            for part in box.split((depth, *volume.shape[1:])):
+                for z, raw in zip(part.z, volume.read(part), strict=True):
+                    for x in (window.x for window in windows):
+                        image = raw[:, x.start - box.x.start : x.stop - box.x.start]
+                        yield z - sections.start, resampled(image, factor)
+
+    pending = images()
+    for first in pending:  # Small windows are measured together, to save calls.
+        indices, stack = zip(first, *islice(pending, BATCH_PX // first[1].size), strict=True)
+        batch = np.stack(stack)
+        tissue = measure_squares(batch).tissue(whole.floor)
+        for index, image, mask in zip(indices, batch, tissue, strict=True):
+            samples[index].append(_samples(image, mask))
     sign = -1 if whole.bright_membranes else 1
     levels = []
     for values in map(np.concatenate, samples):
@@ -112,9 +124,17 @@ def section_levels(volume: Volume, sections: range, factor: float, whole: Survey
     return levels
 
 
-def _samples(image: Array, squares: Squares, floor: float) -> Array:
-    values: Array = image[2::4, 2::4][repeat(squares.tissue(floor), SQUARE_PX // 4)]
-    return values
+def _read_together(volume: Volume, windows: list[Box]) -> list[list[Box]]:
+    """A row of windows is one read if the file's rows are short and not cut into chunks."""
+    width = volume.shape[2]
+    if volume.chunks[2] in (1, width) and width <= SHORT_ROW_PX:
+        return [list(row) for _, row in groupby(windows, lambda window: window.y)]
+    return [[window] for window in windows]
+
+
+def _samples(image: Array, tissue: Mask) -> Array:
+    sparse = image[2::4, 2::4]
+    return sparse.flatten() if tissue.all() else sparse[repeat(tissue, SQUARE_PX // 4)]
 
 
 def _windows(volume: Volume, sections: range, factor: float) -> list[Box]:

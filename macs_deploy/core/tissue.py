@@ -39,31 +39,71 @@ class Squares:
 
 
 def measure_squares(image: Array) -> Squares:
-    """`image` is a section or part of one, with sides that divide by `SQUARE_PX`."""
-    rows, columns = (n // SQUARE_PX for n in image.shape)
-    squares = image.reshape(rows, SQUARE_PX, columns, SQUARE_PX).swapaxes(1, 2)
-    edges = np.stack([squares[:, :, 0], squares[:, :, -1], squares[..., 0], squares[..., -1]])
-    constant = (edges == edges[..., :1]).all(-1)
-    padded = constant.any(0)
+    """`image` is (..., H, W): parts of sections, with sides that divide by `SQUARE_PX`."""
+    *lead, height, width = image.shape
+    squares = image.reshape(*lead, height // SQUARE_PX, SQUARE_PX, width // SQUARE_PX, SQUARE_PX)
+    constant = _constant_edges(squares.swapaxes(-3, -2))
+    padded, empty = np.logical_or.reduce(constant), np.logical_and.reduce(constant)
 
-    # Two runs of three pixels, four apart, in every eight pixels of every fourth row.
-    sample = squares[:, :, 1::4]
-    real = np.result_type(image.dtype, np.float32)
-    a, b = (
-        np.add(sample[..., i::8], sample[..., i + 1 :: 8], dtype=real) + sample[..., i + 2 :: 8]
-        for i in (0, 4)
-    )
-    a, b = (_centred(v.reshape(rows, columns, -1)) for v in (a, b))
-    covariance = neighbourhood_sum(np.vecdot(a, b) * ~padded)
-    variance = neighbourhood_sum((np.vecdot(a, a) + np.vecdot(b, b)) / 2 * ~padded)
-    count = neighbourhood_sum((~padded).astype(real)).clip(1) * a.shape[-1]
+    a, b = _centred(_runs(squares[..., 1::4, :, :]))
+    covariance = neighbourhood_sum(_dot(a, b) * ~padded)
+    variance = neighbourhood_sum((_dot(a, a) + _dot(b, b)) / 2 * ~padded)
+    count = neighbourhood_sum((~padded).astype(a.dtype)).clip(1) * len(a)
     related = covariance > MIN_CORRELATION * variance
-    return Squares(padded, constant.all(0), np.sqrt(covariance * related / count) / 3)
+    return Squares(padded, empty, np.sqrt(covariance * related / count) / 3)
+
+
+def _constant_edges(squares: Array) -> Mask:
+    """(4, ...) from (..., 32, 32). Three pixels rule out nearly every edge in tissue."""
+    constant = []
+    for edge in squares[..., 0, :], squares[..., -1, :], squares[..., 0], squares[..., -1]:
+        same = (edge[..., 0] == edge[..., 15]) & (edge[..., 0] == edge[..., -1])
+        suspects = edge[same]
+        same[same] = (suspects == suspects[:, :1]).all(-1)
+        constant.append(same)
+    return np.array(constant)
+
+
+def _runs(rows: Array) -> Array:
+    """Sums of two runs of three pixels, four apart, in every eight pixels.
+
+    From (..., row of squares, 8, column of squares, 32) to (2, 32, ..., row, column). With the
+    squares last, everything that follows runs along long, contiguous axes.
+    """
+    if rows.dtype == np.uint8:  # Four pixels at once: the product sums three bytes without carries.
+        words = np.ascontiguousarray(rows).view("<u4")
+        sums = (words & 0x00FF00FF) * 0x00010001 >> 16
+        sums += words >> 8 & 0xFF
+        sums = sums.astype(np.int16)
+    else:
+        real = np.result_type(rows.dtype, np.float32)
+        sums = np.add(rows[..., 0::4], rows[..., 1::4], dtype=real) + rows[..., 2::4]
+    runs = np.moveaxis(sums.reshape(*sums.shape[:-1], 4, 2), (-1, -4, -2), (0, 1, 2))
+    return np.reshape(runs, (2, 32, *runs.shape[3:]))
 
 
 def _centred(values: Array) -> Array:
-    """Less their mean, and with each end pulled in to the next value, against hot pixels."""
-    ordered = np.sort(values)
-    values = values.clip(ordered[..., 1:2], ordered[..., -2:-1])
-    values -= values.mean(-1, keepdims=True)
-    return values
+    """Along axis 1: less the mean, and with each end pulled in to the next value.
+
+    That keeps a hot pixel from counting.
+    """
+    low, high = _second(values, np.minimum, np.maximum), _second(values, np.maximum, np.minimum)
+    real = np.result_type(values.dtype, np.float32)
+    centred: Array = np.minimum(np.maximum(values, low), high).astype(real, copy=False)
+    centred -= centred.mean(1, keepdims=True)
+    return centred
+
+
+def _second(values: Array, better: np.ufunc, worse: np.ufunc) -> Array:
+    """The runner-up along axis 1: the best of those that lose a match in a knock-out."""
+    losers = []
+    while half := values.shape[1] // 2:
+        losers.append(better.reduce(worse(values[:, :half], values[:, half:]), 1, keepdims=True))
+        values = better(values[:, :half], values[:, half:])
+    best: Array = better.reduce(losers)
+    return best
+
+
+def _dot(a: Array, b: Array) -> Array:
+    products: Array = np.einsum("i...,i...->...", a, b)
+    return products

@@ -1,7 +1,6 @@
 """Reduces one inferred tile to its cells. A cell is half a patch wide."""
 
 import numpy as np
-from PIL import Image
 
 from macs_deploy.core.grid import pool_sum
 from macs_deploy.core.runner import DESCRIPTOR, DESCRIPTOR_SIZE, ENTROPY, POOL_PX, VARIANCE
@@ -69,8 +68,12 @@ def _pool_max(array: Array, step: int) -> Array:
 def _extremes(grey: Bytes) -> list[Array]:
     """Per square, with minima negated: the range of its 8 × 8 px means, and its grain twice."""
     rows = np.ascontiguousarray(grey[2::4])
-    means = np.asarray(Image.fromarray(rows).reduce((8, 2)), np.int16)
+    # Each word is four 16-bit sums, and the product adds them up in its top 16 bits.
+    words = np.add(rows[0::2], rows[1::2], dtype=np.uint16).view(np.uint64)
+    sums = (words[:, 0::2] + words[:, 1::2]) * 0x0001000100010001 >> 48
+    means = sums.astype(np.int16) + 8 >> 4
     # Pixels two apart, which leaves some grain even in an image that was enlarged.
-    a, b = rows[:, 0::4], rows[:, 2::4]
+    quads = rows.view("<u4")
+    a, b = quads.astype(np.uint8), (quads >> 16).astype(np.uint8)
     grain = pool_sum((np.maximum(a, b) - np.minimum(a, b)).astype(np.float32), SQUARE_PX // 4) / 64
     return [_pool_max(-means, SQUARE_PX // 8), _pool_max(means, SQUARE_PX // 8), -grain, grain]

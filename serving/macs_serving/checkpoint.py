@@ -37,6 +37,12 @@ class Checkpoint:
         fresh.restart(fresh.block)
         return fresh
 
+    @classmethod
+    def of_shard(cls, file: Path, output: Path, plan: Plan, block: Triple) -> Self:
+        """The output is shared with other shards, and so is never cleared."""
+        key, _, done_px = _read(file).get(output.name, ("", block, 0))
+        return cls(file, output, plan.key, block, done_px if key == plan.key else 0)
+
     def restart(self, block: Triple) -> None:
         self.block, self.done_px = block, 0
         if self.file.exists():

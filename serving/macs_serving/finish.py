@@ -43,6 +43,6 @@ def finish_run(
             plan = plan_crops(volume)
             # In file order, so that neighbours share what has been decoded.
             patches.sort(key=lambda p: (p.z // plan.volume.chunks[0], p.y, p.x))
-            made = ordered_map(partial(crop, plan), patches, plan.engine.threads)
+            made = ordered_map(partial(crop, plan), patches, plan.threads)
             cards |= {rank: card for rank, card in made if card}
     write_report(run, grids, cards)

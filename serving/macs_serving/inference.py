@@ -1,5 +1,6 @@
 """One piece of one section through the graph, and the result back in the volume's own pixels."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,10 @@ from macs_deploy.core.feed import Tile
 from macs_deploy.core.grid import pad_to, pool_sum, repeat, shrink
 from macs_deploy.core.runner import POOL_PX, PROBABILITY, run_image
 from macs_deploy.core.tissue import SQUARE_PX
-from macs_deploy.core.types import Array, Bytes, Mask
+from macs_deploy.core.types import Array, Bytes, Mask, Triple
 from macs_serving.plan import Plan
+
+LONG_JOB_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,28 @@ def infer(plan: Plan, box: Box, raw: Array | None = None) -> Inferred | None:
     tile = plan.feed.prepare(raw, box.z.start)
     if not tile.live.any():
         return None
-    height, width = (
-        round_up(int(np.ceil(n / factor)), plan.model.manifest.stride_px) for n in read.shape[1:]
-    )
+    height, width = _image_shape(plan, read)
     grey = pad_to(tile.grey, plan.model.manifest.stride_px)[:height, :width]
     outputs = run_image(plan.engine.run, grey)
     # The graph's stride may be coarser than the squares; what it added is cut off again.
     rows, columns = tile.grey.shape
     outputs = {k: v[:rows, :columns] if v.dtype == np.uint8 else v for k, v in outputs.items()}
     return Inferred(box, read, factor, tile, outputs, inside)
+
+
+def _image_shape(plan: Plan, read: Box) -> tuple[int, int]:
+    stride = plan.model.manifest.stride_px
+    height, width = (round_up(math.ceil(n / plan.feed.factor), stride) for n in read.shape[1:])
+    return height, width
+
+
+def usual_image_shape(plan: Plan, block: Triple) -> tuple[int, int] | None:
+    """What the graph sees most often in a long job. Neither a region nor a shard changes it."""
+    if plan.volume.box.size < LONG_JOB_BLOCKS * math.prod(block[1:]) or plan.model.manifest.tile_px:
+        return None
+    # A block with whole neighbours on both sides, along each axis that has one.
+    y, x = (n * (size > 2 * n) for n, size in zip(block[1:], plan.volume.shape[1:], strict=True))
+    return _image_shape(plan, plan.with_halo(Box.at((0, y, x), block) & plan.volume.box))
 
 
 def predict_box(plan: Plan, box: Box) -> Bytes:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 import tensorstore as ts
 import tifffile
 
-from macs_deploy.core.box import ceil_div
+from macs_deploy.core.box import Box, ceil_div
 from macs_deploy.core.errors import explained, require
 from macs_deploy.core.grid import shrink
-from macs_deploy.core.types import Triple
+from macs_deploy.core.types import Array, Triple
 from macs_serving.inference import Inferred
 from macs_serving.plan import Plan
 
@@ -48,6 +49,7 @@ class ZarrSink:
 
     def __init__(self, path: Path, output: str, plan: Plan, block: Triple, key: str) -> None:
         self._path, self._output, self._shape = path, output, plan.volume.shape
+        self.reduce = partial(Inferred.pixels, name=output)
         depth, height, width = self._shape
         side = math.gcd(*block[1:])
         count = 1
@@ -100,8 +102,8 @@ class ZarrSink:
             ],
         }
 
-    def put(self, result: Inferred) -> None:
-        image, box = result.pixels(self._output), result.box
+    def put(self, box: Box, values: Array) -> None:
+        image = values
         if (snapped := box.snap(self._step) & box.of(self._shape)) != box:
             whole = np.zeros(snapped.shape[1:], np.uint8)
             whole[box.within(snapped)[1:]] = image
@@ -123,7 +125,8 @@ class TiffSink:
     """One uncompressed OME BigTIFF, laid out at the start and then filled in any order."""
 
     def __init__(self, path: Path, output: str, plan: Plan, block: Triple, key: str) -> None:
-        self._path, self._output, self._shape = path, output, plan.volume.shape
+        self._path, self._shape = path, plan.volume.shape
+        self.reduce = partial(Inferred.pixels, name=output)
         if not path.exists():
             needed, free = plan.extent.size, shutil.disk_usage(path.parent).free
             require(needed < free, f"The disk has {free:,} bytes free; the TIFF needs {needed:,}.")
@@ -145,10 +148,9 @@ class TiffSink:
         with tifffile.TiffFile(path) as tiff:
             self._start = tiff.pages.first.dataoffsets[0]
 
-    def put(self, result: Inferred) -> None:
-        image, (z, top, left) = result.pixels(self._output), result.box.start
-        _, height, width = self._shape
-        runs = [image] if image.shape[1] == width else image
+    def put(self, box: Box, values: Array) -> None:
+        (z, top, left), (_, height, width) = box.start, self._shape
+        runs = [values] if values.shape[1] == width else values
         # Not through a memory map, where a full disk is a crash and not an error.
         with self._path.open("r+b") as file:
             for y, run in enumerate(runs, top):

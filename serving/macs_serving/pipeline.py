@@ -1,12 +1,13 @@
-"""The block pipeline: read with a halo, run the graph, reduce or write, and note how far it is.
+"""The block pipeline: read with a halo, run the graph, reduce, write, and note how far it is.
 
 Reading, computing and writing overlap. Tiles (one section of one block) finish in a fixed order,
 so a single count says what a stopped job had done.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Protocol
 
 from macs_deploy.core.box import Box
@@ -15,46 +16,93 @@ from macs_deploy.core.progress import log, progress
 from macs_deploy.core.threads import ordered_map
 from macs_deploy.core.types import Array, Triple
 from macs_serving.checkpoint import Checkpoint
-from macs_serving.inference import Inferred, infer
+from macs_serving.inference import Inferred, infer, usual_image_shape
 from macs_serving.plan import BLOCK_BYTES, Plan
 
 CHECKPOINT_SECONDS = 5.0
 
+Reduce = Callable[[Inferred], Array]
+Store = Callable[[Box, list[Array]], None]
+
 
 class Sink(Protocol):
-    def put(self, result: Inferred) -> None:
+    @property
+    def reduce(self) -> Reduce:
+        """What to keep of a tile. It runs where the tile does, perhaps in another process."""
+
+    def put(self, box: Box, values: Array) -> None:
         """Called from several threads, and perhaps again for the same tile after a restart."""
 
     def flush(self) -> None:
         """Make everything put so far last."""
 
 
-def run_blocks(plan: Plan, outputs: Sequence[tuple[Sink, Checkpoint]], title: str) -> float:
-    """Do what the checkpoints say is left, and return the seconds that it took."""
-    started, shape = time.monotonic(), outputs[0][1].block
+@dataclass(frozen=True)
+class Work:
+    """What is done to each block of a job."""
+
+    block: Triple
+    reducers: Sequence[Reduce]
+
+
+class Workers:
+    """Who runs the blocks: here, this process's threads."""
+
+    def start(self, plan: Plan) -> Plan:
+        """The plan with its runtime, device and precision settled."""
+        return plan.started()
+
+    def compute(
+        self, plan: Plan, work: Work, blocks: Iterable[Box], store: Store
+    ) -> Generator[int, None, None]:
+        """Store each tile's results, and yield counts of finished pixels in the blocks' order."""
+
+        def read(block: Box) -> tuple[Box, Array | None]:
+            if plan.mask and all(plan.mask.inside(block.section(z)) is False for z in block.z):
+                return block, None
+            return block, plan.volume.read(plan.with_halo(block))
+
+        def compute(tile: tuple[Box, Array | None]) -> int:
+            if result := infer(plan, *tile):
+                store(result.box, [reduce(result) for reduce in work.reducers])
+            return tile[0].size
+
+        if shape := usual_image_shape(plan, work.block):
+            plan.engine.expect(shape)
+        largest = Box.of(work.block).grow(plan.halo_px) & plan.volume.box
+        fitting = BLOCK_BYTES // (largest.size * plan.volume.dtype.itemsize)
+        ahead = max(1, min(2 * plan.threads, fitting))
+        with closing(ordered_map(read, blocks, ahead, ahead)) as loaded:
+            yield from ordered_map(compute, _tiles(loaded), plan.threads)
+
+
+def _tiles(blocks: Iterator[tuple[Box, Array | None]]) -> Iterator[tuple[Box, Array | None]]:
+    for block, raw in blocks:
+        for i, z in enumerate(block.z):
+            # A view would keep its whole block in memory while it waits.
+            yield (
+                block.section(z),
+                None if raw is None else raw[i].copy() if len(raw) > 1 else raw[i],
+            )
+        del raw
+
+
+def run_blocks(
+    plan: Plan,
+    region: Box,
+    outputs: Sequence[tuple[Sink, Checkpoint]],
+    title: str,
+    workers: Workers,
+) -> float:
+    """Do what the checkpoints say is left of `region`, and return the seconds that it took."""
+    started = saved = time.monotonic()
+    work = Work(outputs[0][1].block, [sink.reduce for sink, _ in outputs])
     if done := min(checkpoint.done_px for _, checkpoint in outputs):
-        log.info("Continuing a stopped job at %.0f%%.", 100 * done / plan.extent.size)
+        log.info("Continuing a stopped job at %.0f%%.", 100 * done / region.size)
 
-    def read(block: Box) -> tuple[Box, Array | None]:
-        if plan.mask and all(plan.mask.inside(block.section(z)) is False for z in block.z):
-            return block, None
-        return block, plan.volume.read(plan.with_halo(block))
-
-    def tiles(blocks: Iterator[tuple[Box, Array | None]]) -> Iterator[tuple[Box, Array | None]]:
-        for block, raw in blocks:
-            for i, z in enumerate(block.z):
-                # A view would keep its whole block in memory while it waits.
-                yield (
-                    block.section(z),
-                    None if raw is None else raw[i].copy() if len(raw) > 1 else raw[i],
-                )
-            del raw
-
-    def compute(tile: tuple[Box, Array | None]) -> int:
-        if result := infer(plan, *tile):
-            for sink, _ in outputs:
-                sink.put(result)
-        return tile[0].size
+    def store(box: Box, results: list[Array]) -> None:
+        for (sink, _), values in zip(outputs, results, strict=True):
+            sink.put(box, values)
 
     def save() -> None:
         for sink, checkpoint in outputs:
@@ -63,16 +111,10 @@ def run_blocks(plan: Plan, outputs: Sequence[tuple[Sink, Checkpoint]], title: st
             checkpoint.save()
         churned()
 
-    threads = plan.engine.threads
-    block_bytes = (
-        Box.of(shape).grow(plan.halo_px) & plan.volume.box
-    ).size * plan.volume.dtype.itemsize
-    ahead = max(1, min(2 * threads, BLOCK_BYTES // block_bytes))
-    saved = time.monotonic()
+    blocks = _remaining(region, work.block, done)
     with (
-        progress(title, plan.extent.size / 1e6, "Mpx", done / 1e6) as advance,
-        closing(ordered_map(read, _remaining(plan.extent, shape, done), ahead, ahead)) as blocks,
-        closing(ordered_map(compute, tiles(blocks), threads)) as finished,
+        progress(title, region.size / 1e6, "Mpx", done / 1e6, volume=plan.volume.name) as advance,
+        closing(workers.compute(plan, work, blocks, store)) as finished,
     ):
         for pixels in finished:
             done += pixels

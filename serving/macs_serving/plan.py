@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from macs_deploy.core.box import Box, round_up
-from macs_deploy.core.errors import require
+from macs_deploy.core.errors import require, require_choice
 from macs_deploy.core.feed import Feed
-from macs_deploy.core.model import Model
+from macs_deploy.core.model import PRECISIONS, Model
 from macs_deploy.core.progress import log
 from macs_deploy.core.staging import job_key
 from macs_deploy.core.survey import survey
@@ -17,7 +17,8 @@ from macs_deploy.core.tissue import REACH_PX, SQUARE_PX
 from macs_deploy.core.types import Triple
 from macs_deploy.core.volumes import Volume, VolumeLike, open_volume, pixel_size_nm
 from macs_serving.mask import JobMask
-from macs_serving.runtimes import Engine, open_engine
+from macs_serving.runtimes.catalogue import block_px, check_names
+from macs_serving.runtimes.engine import Choice, Engine, LoadModule, open_engine
 
 BLOCK_BYTES = 192 << 20
 """The most that one block may hold, with its halo, when it follows a file's deep chunks."""
@@ -38,11 +39,33 @@ class Options:
     membranes: str = "auto"
     threads: int | None = None
     block: int | None = None
+    cluster: str | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        check_names(self.runtime, self.device)
+        require_choice("--precision", self.precision, ("auto", *PRECISIONS))
+        require(
+            self.threads is None or 1 <= self.threads <= 1024,
+            f"--threads is {self.threads}, but must be from 1 to 1024.",
+        )
+        require(
+            self.block is None or SQUARE_PX <= self.block <= MAX_BLOCK_PX,
+            f"--block is {self.block}, but must be from {SQUARE_PX} to {MAX_BLOCK_PX} px.",
+        )
+        require(
+            self.workers is None or (self.cluster and self.workers >= 1),
+            "--workers needs --cluster, and must be at least 1.",
+        )
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.runtime, self.device, self.precision)
 
     def key(self) -> str:
         """Of the options that can change a result."""
         mask = None if self.mask is None else open_volume(self.mask).identity
-        return job_key(replace(self, mask=mask, threads=None, block=None))
+        return job_key(self.choice.on_any_gpu(), self.roi, mask, self.pixel_size, self.membranes)
 
 
 @dataclass(frozen=True)
@@ -51,11 +74,21 @@ class Plan:
 
     feed: Feed
     model: Model
-    engine: Engine
     extent: Box
+    outputs: Sequence[str]
+    choice: Choice
+    threads: int
+    load_module: LoadModule
     pixel_size_nm: float | None = None
     mask: JobMask | None = None
     block_px: int | None = None
+    local_engine: Engine | None = None
+    """None until the plan is started, and where a cluster's workers run the graph."""
+
+    @property
+    def engine(self) -> Engine:
+        assert self.local_engine
+        return self.local_engine
 
     @property
     def volume(self) -> Volume:
@@ -82,7 +115,8 @@ class Plan:
         """As large as the model allows; as deep as the file's chunks, and then as large as fits."""
         step = math.lcm(self.grid_px, multiple_px)
         depth, *sizes = self.volume.chunks[0], *self.volume.shape[1:]
-        side = self.block_px or min(int(self.model.manifest.block_px * self.feed.factor), 4096)
+        usual = block_px(self.model.manifest, self.choice.device)
+        side = self.block_px or min(int(usual * self.feed.factor), 4096)
         height = width = round_up(side, step)
 
         def section_bytes() -> int:
@@ -97,13 +131,30 @@ class Plan:
             depth = (depth + 1) // 2
         return depth, height, width
 
-    def for_outputs(self, outputs: Sequence[str]) -> "Plan":
-        """The same plan, with the same runtime and precision, computing other outputs."""
-        e = self.engine
-        settled = {"runtime": e.runtime, "device": e.device, "precision": e.precision}
-        return replace(
-            self, engine=open_engine(self.model, outputs, [], **settled, threads=e.threads)
+    def started(self) -> "Plan":
+        """With an engine in this process, which has proved itself on the volume's tissue."""
+        engine = open_engine(
+            self.model,
+            self.outputs,
+            self.feed.survey.windows,
+            self.choice,
+            self.threads,
+            self.load_module,
+            self.volume.box.size,
         )
+        return replace(self, choice=engine.choice, local_engine=engine)
+
+    def stopped(self, threads: int | None) -> "Plan":
+        """Without its engine, and with this process's threads in place of a worker's."""
+        return replace(self, local_engine=None, threads=threads or usable_cores())
+
+    def for_crops(self, outputs: Sequence[str]) -> "Plan":
+        """A few patches take this machine's CPU less time than a GPU needs to set up for them."""
+        choice = self.choice
+        if choice.device != "cpu":
+            choice = Choice(device="cpu", precision="float32")
+        engine = open_engine(self.model, outputs, [], choice, self.threads, self.load_module)
+        return replace(self, outputs=outputs, choice=engine.choice, local_engine=engine)
 
     @cached_property
     def key(self) -> str:
@@ -111,7 +162,7 @@ class Plan:
         return job_key(
             self.volume.identity,
             self.model.hash,
-            str(self.engine),
+            self.choice.on_any_gpu(),
             self.extent,
             self.feed.factor,
             self.feed.survey,
@@ -119,35 +170,21 @@ class Plan:
         )
 
 
-def make_plan(
+def lay_out(
     source: VolumeLike,
     model: Model,
     outputs: Sequence[str],
     options: Options,
+    load_module: LoadModule,
     surveyed: Sequence[Volume] = (),
 ) -> Plan:
-    """`surveyed` are the volumes that settle grey levels and polarity, if more than this one."""
-    threads = usable_cores() if options.threads is None else options.threads
-    require(1 <= threads <= 1024, f"--threads is {threads}, but must be from 1 to 1024.")
-    require(
-        options.block is None or SQUARE_PX <= options.block <= MAX_BLOCK_PX,
-        f"--block is {options.block}, but must be from {SQUARE_PX} to {MAX_BLOCK_PX} px.",
-    )
+    """The plan as far as the volume decides it. Whoever runs the blocks settles the runtime."""
     volume = open_volume(source)
     extent = Box.parse(options.roi, volume.shape) if options.roi else volume.box
     mask = None if options.mask is None else JobMask(open_volume(options.mask), volume.shape)
     size = pixel_size_nm(volume, options.pixel_size)
     factor = model.manifest.resampling(size)
     whole = survey(surveyed or [volume], factor, options.membranes)
-    engine = open_engine(
-        model,
-        outputs,
-        whole.windows,
-        runtime=options.runtime,
-        device=options.device,
-        precision=options.precision,
-        threads=threads,
-    )
     for note in volume.notes:
         log.info("%s: %s", volume.name, note)
     if size and factor != 1:
@@ -156,5 +193,16 @@ def make_plan(
         log.info(
             "Membranes are bright, so the volume is inverted; --membranes dark overrides this."
         )
-    log.info("Running %s with %s.", model.manifest.name, engine)
-    return Plan(Feed(volume, whole, factor), model, engine, extent, size, mask, options.block)
+    feed, threads = Feed(volume, whole, factor), options.threads or usable_cores()
+    return Plan(
+        feed,
+        model,
+        extent,
+        outputs,
+        options.choice,
+        threads,
+        load_module,
+        size,
+        mask,
+        options.block,
+    )

@@ -57,9 +57,11 @@ class VolumeRecord(BaseModel):
     """Its tissue's mean and standard deviation, the latter negative for bright membranes."""
     precision: str = ""
     scores: str = "scores.zarr"
+    scoring: str = ""
+    """A digest of the volume, model and options, which the shards of one job share."""
 
     @classmethod
-    def of(cls, plan: Plan, scores: str) -> Self:
+    def of(cls, plan: Plan, scores: str, scoring: str) -> Self:
         volume, survey = plan.volume, plan.feed.survey
         return cls(
             name=volume.name,
@@ -74,8 +76,9 @@ class VolumeRecord(BaseModel):
             resampling=plan.feed.factor,
             membranes="bright" if survey.bright_membranes else "dark",
             levels=survey.levels,
-            precision=plan.engine.precision,
+            precision=plan.choice.precision,
             scores=scores,
+            scoring=scoring,
         )
 
     @property
@@ -137,6 +140,8 @@ class RunRecord(Versioned):
     runtime: str
     device: str
     precision: str
+    shard: str = ""
+    """I/N, if this is one shard of a job. It then has scores but no queue."""
     timings: dict[str, float] = {}
     patches: list[Patch] = []
 
@@ -162,11 +167,13 @@ class Run:
         return {"run": str(self.path), "patches": len(self.queue), **fields}
 
     def save(self) -> None:
+        (self.path / RECORD).write_text(self.record.model_dump_json(indent=2) + "\n", "utf-8")
+        if self.record.shard:
+            return
         with (self.path / "queue.csv").open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, QUEUE_COLUMNS, extrasaction="ignore", lineterminator="\n")
             writer.writeheader()
             writer.writerows(patch.model_dump() for patch in self.queue)
-        (self.path / RECORD).write_text(self.record.model_dump_json(indent=2) + "\n", "utf-8")
 
 
 def rank_of(path: Path) -> int:
@@ -183,10 +190,20 @@ def open_run(run: "PathLike | Run") -> Run:
     return Run(path, read_versioned(RunRecord, path / RECORD))
 
 
+def open_queue(source: "PathLike | Run") -> Run:
+    run = open_run(source)
+    require(
+        not run.record.shard,
+        f"{run.path} is shard {run.record.shard} of a job, and has no queue. "
+        "Merge the shards first: macs-deploy select SHARD... --out RUN",
+    )
+    return run
+
+
 def with_earlier_rounds(runs: "list[PathLike | Run]") -> list[Run]:
     """The runs, and those that they excluded in their turn, as far as these still exist."""
     found: dict[Path, Run] = {}
-    pending = [open_run(run) for run in runs]
+    pending = [open_queue(run) for run in runs]
     while pending:
         if (run := pending.pop(0)).path not in found:
             found[run.path] = run

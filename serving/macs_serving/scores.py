@@ -2,16 +2,17 @@
 
 import math
 from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorstore as ts
 
 from macs_deploy.core.box import Box, round_up
 from macs_deploy.core.errors import explained
 from macs_deploy.core.types import Array, Triple
 from macs_serving.cells import CHANNELS, RANKING, reduce_to_cells
-from macs_serving.inference import Inferred
 
 CHUNK_CELLS = 1 << 10
 SHARD_CELLS = 1 << 18
@@ -19,6 +20,10 @@ SHARD_CELLS = 1 << 18
 
 def _spec(path: Path) -> dict[str, Any]:
     return {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
+
+
+def scores_name(volume_number: int) -> str:
+    return "scores.zarr" if volume_number == 1 else f"scores-{volume_number}.zarr"
 
 
 def open_scores(path: Path) -> ts.TensorStore:
@@ -56,15 +61,30 @@ def create_scores(path: Path, shape: Triple, cell_px: int, block_depth: int = 1)
         return ts.open(_spec(path) | {"metadata": metadata}, create=True, open=True).result()
 
 
+def overlay_scores(source: Path, target: Path) -> None:
+    """Copy the cells that `source` has scored, one stored file at a time."""
+    scores = open_scores(source)
+    shape, whole = shard_shape(scores), Box(*map(range, scores.shape[1:]))
+    with explained(f"Cannot merge {source} into {target}"):
+        merged = ts.open(_spec(target), read=True, write=True).result()
+        for file in source.glob("c/0/*/*/*"):
+            if not file.name.isdecimal():  # A lock that a killed job left.
+                continue
+            z, y, x = (int(i) * n for i, n in zip(file.parts[-3:], shape, strict=True))
+            where = (slice(None), *(Box.at((z, y, x), shape) & whole).slices)
+            new, old = (store[where].read().result() for store in (scores, merged))
+            merged[where].write(np.where(np.isnan(new), old, new)).result()
+
+
 class ScoreSink:
     def __init__(self, path: Path, shape: Triple, cell_px: int, block_depth: int) -> None:
         self._path, self._cell_px = path, cell_px
         self._store = create_scores(path, shape, cell_px, block_depth)
         self._pending: deque[tuple[Box, Array]] = deque()
+        self.reduce = partial(reduce_to_cells, cell_px=cell_px)
 
-    def put(self, result: Inferred) -> None:
-        cells = result.box.coarsen(self._cell_px)
-        self._pending.append((cells, reduce_to_cells(result, self._cell_px)))
+    def put(self, box: Box, values: Array) -> None:
+        self._pending.append((box.coarsen(self._cell_px), values))
 
     def flush(self) -> None:
         # In a transaction, each shard is rewritten once and not once per tile.

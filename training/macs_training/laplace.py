@@ -12,6 +12,8 @@ from macs_training.windows import as_batch
 
 PRIOR = 1.0
 """The prior precision. It bounds the variance along features that the fit never saw active."""
+_LOG_SERIES = (0.848039, -0.31309, 0.404193, 0.313534, 0.500903, 0.999993)
+"""−log(1 − q) / q for q up to ½, to within 1e-5. The highest power comes first."""
 
 
 @torch.no_grad()
@@ -45,5 +47,13 @@ class LaplaceHead(nn.Module):
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """−p log p − (1 − p) log(1 − p) = softplus(f) − f p, which needs no logarithm of zero."""
-    return F.softplus(logits) - logits * logits.sigmoid()
+    """−p log p − (1 − p) log(1 − p) = q |f| − log(1 − q), with q = min(p, 1 − p).
+
+    A polynomial stands in for the logarithm, so that runtimes fuse it all into one pass.
+    """
+    magnitude = logits.abs()
+    q = (-magnitude).sigmoid()
+    series = q * _LOG_SERIES[0]
+    for coefficient in _LOG_SERIES[1:-1]:
+        series = (series + coefficient) * q
+    return (series + _LOG_SERIES[-1] + magnitude) * q

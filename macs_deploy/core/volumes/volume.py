@@ -1,6 +1,7 @@
 """What every reader returns."""
 
 import math
+import mmap
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -142,8 +143,12 @@ def read_raw(
 ) -> Array:
     """Part of an uncompressed section. The map lasts one read, so its pages do not pile up."""
     row = math.prod(shape[1:]) * dtype.itemsize
-    rows = np.memmap(path, dtype, "r", offset + box.y.start * row, (len(box.y), *shape[1:]))
-    return np.array(rows[:, box.slices[2]])
+    start = offset + box.y.start * row
+    skip = start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb", buffering=0) as file:
+        length = skip + len(box.y) * row
+        pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start - skip)
+    return np.array(np.ndarray((len(box.y), *shape[1:]), dtype, pages, skip)[:, box.slices[2]])
 
 
 def by_section(read: Callable[[int, Box], Array]) -> Callable[[Box], Array]:

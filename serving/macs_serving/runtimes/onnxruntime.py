@@ -1,14 +1,18 @@
 """ONNX Runtime."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
-import onnx
 import onnxruntime as ort
 
 from macs_deploy.core.errors import require
 from macs_deploy.core.runner import PIXELS
 from macs_deploy.core.types import Array, Bytes
+from macs_serving.runtimes.catalogue import gpu_index
+from macs_serving.runtimes.pieces import TooLarge
+from macs_serving.runtimes.subgraph import subgraph
 
 ERRORS_ONLY = 3
 
@@ -21,21 +25,26 @@ class Runner:
     ) -> None:
         ort.disable_telemetry_events()
         self._outputs = list(outputs)
-        # A session computes all of its graph's outputs, whichever are fetched.
-        whole = onnx.shape_inference.infer_shapes(onnx.load_from_string(graph.read_bytes()))
-        wanted = onnx.utils.Extractor(whole).extract_model([PIXELS], self._outputs)
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = ERRORS_ONLY
         provider, settings = "CPUExecutionProvider", {}
         if device != "cpu":
             provider = "CUDAExecutionProvider"
-            settings = {"device_id": device.partition(":")[2] or "0", "use_tf32": "0"}
+            settings = {"device_id": str(gpu_index(device)), "use_tf32": "0"}
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            with redirect_stdout(sys.stderr):  # It prints its failures.
+                ort.preload_dlls()
         self._session = ort.InferenceSession(
-            wanted.SerializeToString(), options, [(provider, settings)], enable_fallback=0
+            subgraph(graph, outputs), options, [(provider, settings)], enable_fallback=0
         )
         require(self._session.get_providers()[0] == provider, f"{provider} is not available.")
 
     def __call__(self, pixels: Bytes) -> dict[str, Array]:
-        values = self._session.run(self._outputs, {PIXELS: pixels})
+        try:
+            values = self._session.run(self._outputs, {PIXELS: pixels})
+        except Exception as error:
+            if "Failed to allocate memory" in str(error):  # It has no type of its own.
+                raise TooLarge("ONNX Runtime is out of memory.") from error
+            raise
         return dict(zip(self._outputs, values, strict=True))

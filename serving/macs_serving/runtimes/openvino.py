@@ -15,24 +15,34 @@ _first_call, _warm = threading.Lock(), threading.Event()
 class Runner:
     """One single-threaded stream per caller, which beats sharing each block among the cores."""
 
-    def __init__(
-        self, graph: Path, outputs: Sequence[str], threads: int, device: str = "cpu"
-    ) -> None:
-        core = ov.Core()
-        whole = core.read_model(graph.read_bytes())
-        self._outputs = list(outputs)
+    def __init__(self, graph: Path, outputs: Sequence[str], threads: int, device: str) -> None:
+        self._core, self._outputs, self._threads = ov.Core(), list(outputs), threads
+        whole = self._core.read_model(graph.read_bytes())
         wanted = [whole.get_results()[whole.get_result_index(whole.output(n))] for n in outputs]
-        settings = {
+        self._model = ov.Model(wanted, whole.get_parameters())
+        self._settings = {
             "NUM_STREAMS": threads,
             "INFERENCE_NUM_THREADS": threads,
             "ENABLE_HYPER_THREADING": True,
             "ENABLE_CPU_PINNING": False,  # Or jobs on one node would share its first cores.
             "INFERENCE_PRECISION_HINT": "f32",  # Or it is bfloat16, where the processor has that.
         }
-        compiled = core.compile_model(ov.Model(wanted, whole.get_parameters()), "CPU", settings)
-        self._idle: queue.SimpleQueue[ov.InferRequest] = queue.SimpleQueue()
-        for _ in range(threads):
-            self._idle.put(compiled.create_infer_request())
+        self._any_shape = self._compile(self._model)
+        self._by_shape: dict[tuple[int, ...], queue.SimpleQueue[ov.InferRequest]] = {}
+
+    def expect(self, size: tuple[int, int]) -> None:
+        """With a fixed shape, OpenVINO fuses the head into one pass and reuses more memory."""
+        if (shape := (1, 1, *size)) not in self._by_shape:
+            fixed = self._model.clone()
+            fixed.reshape(list(shape))
+            self._by_shape = {shape: self._compile(fixed)}
+
+    def _compile(self, model: ov.Model) -> "queue.SimpleQueue[ov.InferRequest]":
+        compiled = self._core.compile_model(model, "CPU", self._settings)
+        idle: queue.SimpleQueue[ov.InferRequest] = queue.SimpleQueue()
+        for _ in range(self._threads):
+            idle.put(compiled.create_infer_request())
+        return idle
 
     def __call__(self, pixels: Bytes) -> dict[str, Array]:
         # The bindings set up their NumPy tables on first use, and deadlock if two threads do.
@@ -44,10 +54,11 @@ class Runner:
         return self._infer(pixels)
 
     def _infer(self, pixels: Bytes) -> dict[str, Array]:
-        request = self._idle.get()
+        idle = self._by_shape.get(pixels.shape, self._any_shape)
+        request = idle.get()
         try:
             request.start_async([pixels])
             request.wait()
             return {name: request.get_tensor(name).data.copy() for name in self._outputs}
         finally:
-            self._idle.put(request)
+            idle.put(request)

@@ -46,8 +46,10 @@ def suspect(rows: Array, rejected: Array) -> Mask:
 def cluster_orders(
     rows: Array, weights: Array, serial: Array, earlier: Array, k: int, seed: int
 ) -> Array:
-    """Weighted k-means. For each cluster, heaviest first, all candidates by distance to its centre.
+    """Weighted k-means. For each cluster, heaviest first, all candidates in order of preference.
 
+    Clusters take turns to offer their most typical patch and their most uncertain one: the first
+    kind teaches how the annotator draws, and the second what the model gets wrong.
     Patches of `earlier` rounds are centres that stay put, so new clusters go to what they miss.
     """
     points, fixed = rows[:, _DESCRIPTOR], earlier[-4 * MAX_CLUSTERS :, _DESCRIPTOR]
@@ -71,7 +73,10 @@ def cluster_orders(
     # Rounded, so that a pair's two equal distances to their mean are not told apart by noise.
     distances = _squared_distances(points, centres) / (points.var(0).sum() or 1.0)
     orders = np.argsort(distances.T.round(3), axis=1, kind="stable")
-    return orders[np.argsort(-mass, kind="stable")]
+    orders = orders[np.argsort(-mass, kind="stable")]
+    for near in orders[1::2, : len(points) // len(orders)]:
+        near[:] = near[np.argsort(-weights[near], kind="stable")]
+    return orders
 
 
 def _squared_distances(a: Array, b: Array) -> Array:

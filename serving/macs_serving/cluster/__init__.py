@@ -1,0 +1,1 @@
+"""`--cluster`: the block pipeline on Ray."""

@@ -1,0 +1,120 @@
+"""Real Ray clusters on this machine."""
+
+import ipaddress
+import os
+import socket
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tifffile
+
+import macs_deploy
+from helpers import cells, cli, predict, read_zarr, score
+from macs_deploy import MacsError
+from macs_deploy.api.jobs import make_plan
+from macs_deploy.core.model import open_model
+from macs_deploy.core.threads import usable_cores
+from macs_serving import maps, scores
+from macs_serving.cluster import worker
+from macs_serving.cluster.connection import connected
+from macs_serving.plan import Options
+
+SMALL = {"block": 128}
+
+
+@pytest.fixture(scope="module")
+def volume(stack, tmp_path_factory):
+    path = tmp_path_factory.mktemp("volume") / "v.tif"
+    tifffile.imwrite(path, np.tile(stack, (2, 1, 1)), photometric="minisblack")
+    return path
+
+
+def processes():
+    return psutil.Process().children(recursive=True)
+
+
+def kill_a_worker_at_tile(number, sink, monkeypatch):
+    put, tiles, killed = sink.put, iter(range(10**6)), []
+
+    def put_and_kill(*arguments):
+        if next(tiles) == number:
+            victim = next(p for p in processes() if "ray::Worker" in "".join(p.cmdline()))
+            victim.kill()
+            killed.append(victim)
+        put(*arguments)
+
+    monkeypatch.setattr(sink, "put", put_and_kill)
+    return killed
+
+
+class TestOnOneCluster:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def cluster(cls):
+        with connected("local"):
+            yield
+
+    def test_a_batch_gives_the_single_process_queue_though_a_worker_dies(
+        self, volume, stack_file, monkeypatch, caplog
+    ):
+        single = score([volume, stack_file], **SMALL)
+        killed = kill_a_worker_at_tile(10, scores.ScoreSink, monkeypatch)
+        run = score([volume, stack_file], cluster="auto", **SMALL)
+        assert killed and "again" in caplog.text
+        assert run.queue == single.queue
+        np.testing.assert_array_equal(cells(run), cells(single))
+
+    def test_a_prediction_is_the_same_though_the_only_worker_dies(self, volume, monkeypatch):
+        tifffile.imwrite("mask.tif", np.tri(33, 46, dtype="u1"))
+        options = SMALL | {"mask": "mask.tif", "roi": "1:,10:,:400"}
+        single = predict(volume, **options)
+        killed = kill_a_worker_at_tile(5, maps.ZarrSink, monkeypatch)
+        macs_deploy.predict(volume, "out.zarr", cluster="auto", workers=1, **options)
+        assert killed
+        np.testing.assert_array_equal(read_zarr("out.zarr"), single)
+
+    def test_a_volume_that_cannot_be_read_does_not_stop_the_batch(self, stack, stack_file):
+        damaged = np.tile(stack, (3, 1, 1)).astype("f4")
+        damaged[2, 5, 5] = np.nan
+        tifffile.imwrite("nan.tif", damaged, photometric="minisblack")
+        run = score(["nan.tif", stack, stack_file], cluster="auto", workers=1)
+        assert [v.name for v in run.record.volumes] == [str(stack_file)]
+        assert "NaN" in run.record.failed[str(Path("nan.tif").resolve())]
+        assert "not arrays" in run.record.failed["<array 2>"]
+
+    def test_it_listens_on_the_loopback_address_alone_and_runs_no_api_server(self):
+        sockets = [c for p in [psutil.Process(), *processes()] for c in p.net_connections()]
+        assert sum(c.status == "LISTEN" for c in sockets) >= 3
+        for connection in sockets:
+            address = ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
+            assert address.is_loopback
+        assert not any("dashboard.py" in " ".join(p.cmdline()) for p in processes())
+
+
+def test_a_local_cluster_from_the_command_line_leaves_nothing_behind(stack_file, tmp_path):
+    (tmp_path / "home").mkdir()
+    environment = os.environ | {"HOME": str(tmp_path / "home")}
+    result = cli("score", stack_file, "--cluster", "local", "--out", "run", env=environment)
+    assert f"Workers: {usable_cores()}" in result.stderr
+    cli("score", stack_file, "--out", "single")
+    assert Path("run/queue.csv").read_text() == Path("single/queue.csv").read_text()
+    assert not list((tmp_path / "home").iterdir())
+
+
+def test_a_worker_that_sees_another_file_refuses(stack):
+    tifffile.imwrite("v.tif", stack, photometric="minisblack")
+    job = worker.Job.of(make_plan("v.tif", open_model(), ["entropy"], Options()))
+    tifffile.imwrite("v.tif", stack[::-1], photometric="minisblack")
+    assert "same files" in str(worker.Worker().start(job))
+
+
+def test_a_cluster_that_is_not_there_is_named_at_once(stack_file):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(MacsError, match="Cannot use the Ray cluster"):
+            score(stack_file, cluster=f"127.0.0.1:{unused.getsockname()[1]}")
+    with pytest.raises(MacsError, match="HOST:PORT"):
+        score(stack_file, cluster="nonsense")
+    assert not list(Path().glob("*/*"))
