@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 from macs_deploy.core.threads import usable_cores
@@ -60,6 +61,17 @@ def real_sections(count: int, side: int = 4096):
 
     for _ in range(count):
         yield np.block([[piece() for _ in range(across)] for _ in range(across)])[:side, :side]
+
+
+def write_stack(path: Path, sections, count: int, side: int = 4096) -> None:
+    tifffile.imwrite(
+        path,
+        sections,
+        shape=(count, side, side),
+        dtype="u1",
+        bigtiff=True,
+        photometric="minisblack",
+    )
 
 
 def timed(*arguments, command=COMMAND) -> tuple[float, float]:

@@ -126,9 +126,26 @@ def curves(work, targets) -> None:
     draw_curves(work / "curves.png", means)
 
 
+def small_rounds(work, target):
+    return [r["dice"] for r in simulated(work, target, "small", k=8, rounds=4, patch=128)]
+
+
+def steadiness(work, targets) -> None:
+    """Does any round do harm?"""
+    header("The least change in Dice from one round", *targets)
+    small = [remembered(work / t / "small.json", partial(small_rounds, work, t)) for t in targets]
+    large = [
+        remembered(work / t / "curve-defaults.json", partial(curve, work, t, "defaults"))
+        for t in targets
+    ]
+    large = [[s[0], *(r["dice"] for r in rows)] for s, rows in zip(small, large, strict=True)]
+    for name, runs in {"Four rounds of 8 patches": small, "Budgets of 10–100%": large}.items():
+        row(name, *(f"{np.diff(dices).min():+.3f}" for dices in runs))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["few", "curves"])
+    parser.add_argument("part", choices=["few", "curves", "steady"])
     parser.add_argument("--patches", type=int, nargs="+", default=[8, 32], help="for few")
     work_folder(parser)
     arguments = parser.parse_args()
@@ -136,7 +153,7 @@ def main() -> None:
     if arguments.part == "few":
         few_labels(arguments.work, arguments.domains, arguments.patches)
     else:
-        curves(arguments.work, arguments.domains)
+        {"curves": curves, "steady": steadiness}[arguments.part](arguments.work, arguments.domains)
 
 
 if __name__ == "__main__":

@@ -1,82 +1,118 @@
-"""Whole commands, through the CLI and Python, beside the published method and the bare network."""
+"""Whole commands beside the published method, MONAI and the bare graph. It draws speed.png."""
 
 import argparse
 import statistics
 import tempfile
-from functools import partial
-from itertools import count
 from pathlib import Path
 
 import numpy as np
-import tifffile
+from matplotlib.figure import Figure
 
 import macs_deploy
-from common import data, hardware, header, real_sections, row, seconds, timed
+from commands import every_command, training_rates
+from common import data, domain, hardware, header, real_sections, row, seconds, timed, write_stack
+from macs_deploy.api.jobs import torch_module
 from macs_deploy.core.model import open_model
 from macs_deploy.core.threads import ordered_map, usable_cores
 from macs_serving.cells import OUTPUTS
-from macs_serving.runtimes import DEVICES, open_runner
+from macs_serving.runtimes.catalogue import BACKENDS
+from macs_serving.runtimes.engine import Choice, open_engine
+from peers import run_peer
 from published import published_rate
 
+PARTS = ["headline", "unet", "commands", "training"]
 
-def bare_rate(section, runtime, precision) -> float:
-    threads = usable_cores()
-    runner = open_runner(open_model().graph(precision), OUTPUTS, threads, runtime)
-    block = np.ascontiguousarray(section[None, None, :2048, :2048])
-    for blocks in (2 * threads, 8 * threads):  # The first pass warms up.
-        spent = seconds(list, ordered_map(runner, [block] * blocks, threads))
+
+def bare_rate(section, choice) -> float:
+    """Of the fused graph alone, on a block with no halo."""
+    threads, block = usable_cores(), np.ascontiguousarray(section[None, None, :2048, :2048])
+    engine = open_engine(open_model(), OUTPUTS, [], choice, threads, torch_module)
+    engine.expect(block.shape[2:])
+    for blocks in (2 * threads, 12 * threads):  # The first pass warms up.
+        spent = seconds(list, ordered_map(engine.run, [block] * blocks, threads))
     return blocks * block.size / 1e6 / spent
+
+
+def peer_seconds(name, volume, model, sections, sample, *options) -> float:
+    """The whole command on a sample, plus its time for a section for each of the rest."""
+    if name == "monai-tuned":  # Fills the compiler's cache, in the peer's favour.
+        run_peer(name, volume, model, "--sections", 1, *options)
+    spent, each = run_peer(name, volume, model, "--sections", sample, *options)
+    return spent + statistics.median(each[1:]) * (sections - sample)
+
+
+def draw(path, rates) -> None:
+    figure = Figure((7, 2), layout="constrained")
+    axes, slowest = figure.subplots(), min(rates.values())
+    names = ["macs-deploy score" if name == "score" else name for name in rates]
+    bars = axes.barh(names, list(rates.values()), color=["#a8b3bd"] * 3 + ["#3b7dbf"])
+    labels = [f"{rate:.3g} Mpx/s ({rate / slowest:,.0f}×)" for rate in rates.values()]
+    axes.bar_label(bars, labels, padding=4)
+    axes.set(xticks=[], xlim=(0, 1.4 * max(rates.values())))
+    axes.tick_params(left=False)
+    axes.invert_yaxis()
+    axes.spines[:].set_visible(False)
+    figure.savefig(path, dpi=130)
+
+
+def headline(folder, large, sections) -> None:
+    section, mpx = next(real_sections(1)), sections * 4096**2 / 1e6
+    rates = {"Published method": published_rate(section)}
+    header(f"Whole command on {mpx:,.0f} Mpx", "s", "Mpx/s", "× published")
+
+    def report(name, spent=None):
+        rate = rates[name] = mpx / spent if spent else rates[name]
+        ratio = rate / rates["Published method"]
+        row(name, f"{spent:.1f}" if spent else "", f"{rate:.3g}", f"{ratio:,.0f}")
+
+    report("Published method")
+    report("MONAI, defaults", peer_seconds("monai", large, "general", sections, 3))
+    report("MONAI, tuned", peer_seconds("monai-tuned", large, "general", sections, 16))
+    report("score", timed("score", large, "--out", folder / "run")[0])
+    report("predict to Zarr", timed("predict", large, "--out", folder / "out.zarr")[0])
+    report("predict to TIFF", timed("predict", large, "--out", folder / "out.tif")[0])
+    draw(Path("speed.png"), dict(list(rates.items())[:4]))
+    for backend in (b for b in BACKENDS if b.device == "cpu" and b.runtime != "torch"):
+        for precision in backend.precisions:
+            name = f"Bare graph, {backend.runtime} {precision}"
+            rates[name] = bare_rate(section, Choice(backend.runtime, "cpu", precision))
+            report(name)
+    kept = rates["score"] / rates["Bare graph, openvino int8"]
+    print(f"\nscore keeps {kept:.0%} of the bare graph's rate,", end=" ")
+    print(f"and is {rates['score'] / rates['MONAI, tuned']:.2f} times tuned MONAI.")
+
+
+def unet(folder, sections, steps=30, side=2048) -> None:
+    """The paper's U-Net. It is trained just enough to have something to quantise."""
+    model = macs_deploy.train(domain("vnc"), out=folder / "unet", arch="unet", steps=steps, batch=2)
+    write_stack(volume := folder / "few.tif", real_sections(sections, side), sections, side)
+    mpx = sections * side**2 / 1e6
+    ours = timed("score", volume, "--model", model.path, "--out", folder / "few", "-k", 8)[0]
+    theirs = peer_seconds("monai-tuned", volume, model.path, sections, 2, "--window", 256)
+    precision = macs_deploy.info(folder / "few")["precision"]
+    header(f"The paper's U-Net on {mpx:.0f} Mpx", "s", "Mpx/s", "× tuned MONAI")
+    for name, spent in {"MONAI, tuned": theirs, f"score, {precision}": ours}.items():
+        row(name, f"{spent:.0f}", f"{mpx / spent:.3f}", f"{theirs / spent:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sections", type=int, default=32, help="of 4096²; 32 are 537 Mpx")
-    sections = parser.parse_args().sections
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
+    parser.add_argument("--sections", type=int, default=120, help="of 4096²; 120 are 2 Gpx")
+    parser.add_argument("--unet-sections", type=int, default=6, help="of 2048²")
+    a = parser.parse_args()
     print(hardware())
-    with tempfile.TemporaryDirectory() as folder:
-        names = (Path(folder) / str(n) for n in count())
-        small, large = data() / "files/isbi-stack.tif", Path(folder) / "large.tif"
-        shape = (sections, 4096, 4096)
-        tifffile.imwrite(large, real_sections(sections), shape=shape, dtype="u1", bigtiff=True)
-        section, mpx = next(real_sections(1)), np.prod(shape) / 1e6
-        jobs = {
-            "score": ("score", ""),
-            "predict to Zarr": ("predict", ".zarr"),
-            "predict to TIFF": ("predict", ".tif"),
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_stack(large := folder / "large.tif", real_sections(a.sections), a.sections)
+        parts = {
+            "headline": lambda: headline(folder, large, a.sections),
+            "unet": lambda: unet(folder, a.unet_sections),
+            "commands": lambda: every_command(folder, data() / "files/isbi-stack.tif", large),
+            "training": training_rates,
         }
-
-        def through_cli(command, suffix, volume):
-            return timed(command, volume, "--out", f"{next(names)}{suffix}")[0]
-
-        def through_python(command, suffix, volume):
-            return seconds(getattr(macs_deploy, command), volume, out=f"{next(names)}{suffix}")
-
-        baseline = published_rate(section)
-        header("Job", "3.9 Mpx, s", f"{mpx:,.0f} Mpx, s", "Mpx/s", "× published")
-        row("published method", "", "", f"{baseline:.4f}", 1)
-        for name, job in jobs.items():
-            for interface, function in {"CLI": through_cli, "Python": through_python}.items():
-                run = partial(function, *job)
-                short, long = statistics.median(run(small) for _ in range(3)), run(large)
-                rate = mpx / long
-                row(
-                    f"{name}, {interface}",
-                    f"{short:.2f}",
-                    f"{long:.1f}",
-                    f"{rate:.1f}",
-                    f"{rate / baseline:,.0f}",
-                )
-        for runtime in DEVICES:
-            for precision in ("int8", "float32"):
-                rate = bare_rate(section, runtime, precision)
-                row(
-                    f"bare graph, {runtime} {precision}",
-                    "",
-                    "",
-                    f"{rate:.1f}",
-                    f"{rate / baseline:,.0f}",
-                )
-        print(f"\n--help: {statistics.median(timed('--help')[0] for _ in range(7)):.2f} s")
+        for part in a.parts:
+            parts[part]()
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def finetune(
         list[str] | None, Option(help="A painted label volume, or a WEBKNOSSOS download.")
     ] = None,
     volume: o.MovedVolume = None,
-    steps: o.Steps = 400,
+    steps: o.Steps = 700,
     gamma: Annotated[
         float, Option(help="How strongly weights are held to where they were.")
     ] = 1e-4,

@@ -4,6 +4,7 @@ Samples sit at places that follow from the volume's shape alone, so the file for
 and the region of a job cannot show in the result.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice, product
@@ -70,11 +71,16 @@ def quick_survey(volume: Volume) -> Survey | None:
 def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
     found: list[tuple[Array, Squares]] = []
     for images in batches:
-        for image in (image for image in images if image.min() < image.max()):
-            for part in Box.of_image(image).split((1, WINDOW_PX, WINDOW_PX)):
-                window = image[part.slices[1:]]
-                if (squares := measure_squares(window)).tissue(0).mean() > 0.5:
-                    found.append((window.copy(), squares))
+        pieces = (
+            image[part.slices[1:]]
+            for image in images
+            if image.min() < image.max()
+            for part in Box.of_image(image).split((1, WINDOW_PX, WINDOW_PX))
+        )
+        for stack in _stacked(pieces):
+            squares = measure_squares(stack)
+            kept = np.flatnonzero(squares.tissue(0).mean((1, 2)) > 0.5)
+            found += [(stack[i].copy(), squares[i]) for i in kept]
         if len(found) >= ENOUGH_WINDOWS:
             break
     if not found:
@@ -82,10 +88,11 @@ def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
 
     structure = np.concatenate([squares.structure.ravel() for _, squares in found])
     floor = FAINTEST_TISSUE * float(np.percentile(structure, 95))
-    found = [(w, squares) for w, squares in found if squares.tissue(floor).mean() > 0.5] or found
-    levels = measure_levels(np.concatenate([_samples(w, s.tissue(floor)) for w, s in found]))
+    marked = [(w, squares, squares.tissue(floor)) for w, squares in found]
+    marked = [entry for entry in marked if entry[2].mean() > 0.5] or marked
+    levels = measure_levels(np.concatenate([_samples(w, tissue) for w, _, tissue in marked]))
     # A padding edge is the strongest line there is, so such windows get no vote on polarity.
-    windows = [w for w, squares in found if not squares.padded.any()] or [w for w, _ in found]
+    windows = [w for w, s, _ in marked if not s.padded.any()] or [w for w, *_ in marked]
     windows = windows[:: 1 + len(windows) // 48]
     greys = [normalise(w, measure_levels(w[::2, ::2].ravel())) for w in windows]
     if contrast == "auto":
@@ -98,8 +105,9 @@ def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
 def section_levels(volume: Volume, sections: range, factor: float, whole: Survey) -> list[Levels]:
     """Each section's own levels, from its tissue. Sections that share chunks are read together."""
     samples: list[list[Array]] = [[] for _ in sections]
+    owners: deque[int] = deque()
 
-    def images() -> Iterator[tuple[int, Array]]:
+    def images() -> Iterator[Array]:
         for windows in _read_together(volume, _windows(volume, sections, factor)):
             box = Box.around(windows)
             depth = max(1, READ_BYTES // (box.size // len(sections) * volume.dtype.itemsize))
@@ -107,21 +115,25 @@ def section_levels(volume: Volume, sections: range, factor: float, whole: Survey
                 for z, raw in zip(part.z, volume.read(part), strict=True):
                     for x in (window.x for window in windows):
                         image = raw[:, x.start - box.x.start : x.stop - box.x.start]
-                        yield z - sections.start, resampled(image, factor)
+                        owners.append(z - sections.start)
+                        yield resampled(image, factor)
 
-    pending = images()
-    for first in pending:  # Small windows are measured together, to save calls.
-        indices, stack = zip(first, *islice(pending, BATCH_PX // first[1].size), strict=True)
-        batch = np.stack(stack)
-        tissue = measure_squares(batch).tissue(whole.floor)
-        for index, image, mask in zip(indices, batch, tissue, strict=True):
-            samples[index].append(_samples(image, mask))
+    for stack in _stacked(images()):
+        for image, tissue in zip(stack, measure_squares(stack).tissue(whole.floor), strict=True):
+            samples[owners.popleft()].append(_samples(image, tissue))
     sign = -1 if whole.bright_membranes else 1
     levels = []
     for values in map(np.concatenate, samples):
         mean, std = measure_levels(values) if len(values) >= 256 else whole.levels
         levels.append(Levels(mean, sign * abs(std)))
     return levels
+
+
+def _stacked(images: Iterator[Array]) -> Iterator[Array]:
+    """Neighbours of one shape and type, together: a small window costs less than a call does."""
+    for _, alike in groupby(images, lambda image: (image.shape, image.dtype)):
+        for first in alike:
+            yield np.stack([first, *islice(alike, BATCH_PX // first.size)])  # noqa: B031
 
 
 def _read_together(volume: Volume, windows: list[Box]) -> list[list[Box]]:

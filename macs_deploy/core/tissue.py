@@ -15,6 +15,9 @@ SQUARE_PX = 32
 REACH_PX = 2 * SQUARE_PX
 """A square's verdict depends on pixels this far from it."""
 MIN_CORRELATION = 0.2
+SAMPLES = 32
+BAND_PX = 1 << 23
+"""Measuring this much at a time bounds the temporary arrays."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Squares:
     """All four are."""
     structure: Array
     """The amplitude, in grey levels, of what is not noise; 0 where that is too little to tell."""
+
+    def __getitem__(self, index: int) -> "Squares":
+        return Squares(self.padded[index], self.empty[index], self.structure[index])
 
     def tissue(self, floor: float) -> Mask:
         # `structure` is pooled over 3 × 3 squares and so spills into resin. This takes that back
@@ -41,16 +47,24 @@ class Squares:
 def measure_squares(image: Array) -> Squares:
     """`image` is (..., H, W): parts of sections, with sides that divide by `SQUARE_PX`."""
     *lead, height, width = image.shape
-    squares = image.reshape(*lead, height // SQUARE_PX, SQUARE_PX, width // SQUARE_PX, SQUARE_PX)
-    constant = _constant_edges(squares.swapaxes(-3, -2))
-    padded, empty = np.logical_or.reduce(constant), np.logical_and.reduce(constant)
-
-    a, b = _centred(_runs(squares[..., 1::4, :, :]))
-    covariance = neighbourhood_sum(_dot(a, b) * ~padded)
-    variance = neighbourhood_sum((_dot(a, a) + _dot(b, b)) / 2 * ~padded)
-    count = neighbourhood_sum((~padded).astype(a.dtype)).clip(1) * len(a)
+    rows = image.reshape(-1, SQUARE_PX, width // SQUARE_PX, SQUARE_PX)
+    bands = np.array_split(rows, min(len(rows), 1 + image.size // BAND_PX))
+    edges, covariance, variance = (
+        np.concatenate(parts).reshape(*lead, height // SQUARE_PX, -1)
+        for parts in zip(*map(_measure_band, bands), strict=True)
+    )
+    padded = edges > 0
+    covariance, variance = (neighbourhood_sum(v * ~padded) for v in (covariance, variance))
+    count = neighbourhood_sum((~padded).astype(variance.dtype)).clip(1) * SAMPLES
     related = covariance > MIN_CORRELATION * variance
-    return Squares(padded, empty, np.sqrt(covariance * related / count) / 3)
+    return Squares(padded, edges == 4, np.sqrt(covariance * related / count) / 3)
+
+
+def _measure_band(rows: Array) -> tuple[Array, Array, Array]:
+    """For each square of (row, 32, column, 32): constant edges, covariance and variance."""
+    a, b = _centred(_runs(rows[:, 1::4]))
+    edges = _constant_edges(rows.swapaxes(1, 2)).sum(0, np.uint8)
+    return edges, _dot(a, b), (_dot(a, a) + _dot(b, b)) / 2
 
 
 def _constant_edges(squares: Array) -> Mask:
@@ -67,8 +81,8 @@ def _constant_edges(squares: Array) -> Mask:
 def _runs(rows: Array) -> Array:
     """Sums of two runs of three pixels, four apart, in every eight pixels.
 
-    From (..., row of squares, 8, column of squares, 32) to (2, 32, ..., row, column). With the
-    squares last, everything that follows runs along long, contiguous axes.
+    From (row of squares, 8, column of squares, 32) to (2, sample, row, column). With the squares
+    last, everything that follows runs along long, contiguous axes.
     """
     if rows.dtype == np.uint8:  # Four pixels at once: the product sums three bytes without carries.
         words = np.ascontiguousarray(rows).view("<u4")
@@ -79,7 +93,7 @@ def _runs(rows: Array) -> Array:
         real = np.result_type(rows.dtype, np.float32)
         sums = np.add(rows[..., 0::4], rows[..., 1::4], dtype=real) + rows[..., 2::4]
     runs = np.moveaxis(sums.reshape(*sums.shape[:-1], 4, 2), (-1, -4, -2), (0, 1, 2))
-    return np.reshape(runs, (2, 32, *runs.shape[3:]))
+    return np.reshape(runs, (2, SAMPLES, *runs.shape[3:]))
 
 
 def _centred(values: Array) -> Array:

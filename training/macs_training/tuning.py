@@ -14,7 +14,7 @@ from macs_training.members import Member
 from macs_training.networks import Network
 from macs_training.windows import window_dice
 
-STEPS = 400
+STEPS = 700
 GAMMA = 1e-4
 LEARNING_RATE = 2e-3
 ZOOM = (1 / 1.15, 1.15)

@@ -145,7 +145,11 @@ def read_raw(
     row = math.prod(shape[1:]) * dtype.itemsize
     start = offset + box.y.start * row
     skip = start % mmap.ALLOCATIONGRANULARITY
-    with path.open("rb", buffering=0) as file:
+    with path.open("rb") as file:
+        if len(box.x) == shape[1]:  # For whole rows, a read is quicker than a map.
+            return np.fromfile(
+                file, dtype, len(box.y) * math.prod(shape[1:]), offset=start
+            ).reshape(len(box.y), *shape[1:])
         length = skip + len(box.y) * row
         pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start - skip)
     return np.array(np.ndarray((len(box.y), *shape[1:]), dtype, pages, skip)[:, box.slices[2]])

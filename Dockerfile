@@ -1,0 +1,32 @@
+# docker build -t macs-deploy .                    for NVIDIA GPUs, with driver 580 or later
+# docker build -t macs-deploy:cpu --target cpu .   for any other machine
+
+FROM python:3.12.11-slim-bookworm AS cpu
+COPY . /src
+RUN python3 -m venv /opt/macs \
+    && /opt/macs/bin/pip install --no-cache-dir --constraint /src/serving/constraints.txt /src
+ENV PATH=/opt/macs/bin:$PATH
+RUN useradd --uid 10001 --create-home macs && install -d -o macs /data
+USER 10001
+WORKDIR /data
+ENTRYPOINT ["macs-deploy"]
+CMD ["--help"]
+
+FROM nvidia/cuda:13.4.1-runtime-ubuntu24.04 AS gpu
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends "python3-venv=3.12.*" \
+    && rm -rf /var/lib/apt/lists/*
+# Add train for adapt and finetune.
+ARG EXTRAS=tensorrt,cluster
+COPY . /src
+RUN python3 -m venv /opt/macs \
+    && /opt/macs/bin/pip install --no-cache-dir --constraint /src/serving/constraints.txt \
+        "/src[$EXTRAS]"
+ENV PATH=/opt/macs/bin:$PATH MACS_CACHE=/cache
+# Anyone may write to the cache, because --user usually replaces this account.
+RUN useradd --uid 10001 --create-home macs && install -d -o macs /data && install -d -m 1777 /cache
+USER 10001
+VOLUME /cache
+WORKDIR /data
+ENTRYPOINT ["macs-deploy"]
+CMD ["--help"]

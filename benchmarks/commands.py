@@ -1,0 +1,108 @@
+"""For speed.py: every command through both interfaces, and the rate of the training loop."""
+
+import json
+import shutil
+import statistics
+import sys
+
+import torch
+
+from common import domain, header, row, seconds, timed
+from macs_deploy.core.model import open_model
+from macs_training.augment import augment
+from macs_training.crops import Batches, Example, Pool
+from macs_training.datasets import load_dataset
+from macs_training.fit import Recipe, fit
+from macs_training.losses import segmentation_loss
+from macs_training.networks import build
+from macs_training.weights import load_weights
+
+STEPS = 50
+"""For the commands that train: few, so that what else they spend time on shows."""
+PYTHON = [
+    sys.executable,
+    "-c",
+    "import json, sys, macs_deploy; name, first, options = json.loads(sys.argv[1]);"
+    "getattr(macs_deploy, name)(*first, **options)",
+]
+
+
+def through_cli(name, first, options):
+    flags = {"tool": "for", "trained_on": "trained-on"}
+    words = [word for k, value in options.items() for word in (f"--{flags.get(k, k)}", value)]
+    return timed(name.removesuffix("_model"), *first, *words)
+
+
+def through_python(name, first, options):
+    return timed(json.dumps([name, first, options], default=str), command=PYTHON)
+
+
+def jobs(out, volume, dataset, graph):
+    """In an order in which each finds what it needs."""
+    run, steps = out / "run", {"steps": STEPS}
+    yield "doctor", [], {}
+    yield "demo", [], {"out": out / "demo"}
+    yield "info", [volume], {}
+    yield "score", [volume], {"out": run}
+    yield "select", [run], {"out": out / "again", "seed": 1}
+    yield "queue", [run], {"tool": "webknossos"}
+    yield "predict", [volume], {"out": out / "map.zarr"}
+    yield "import_model", [graph], {"out": out / "import", "trained_on": volume}
+    yield "weigh", [volume], {"out": out / "ensemble"}
+    yield "distill", [volume], {"out": out / "student", "teacher": out / "ensemble", **steps}
+    yield "adapt", [volume], {"out": out / "adapted", **steps}
+    yield "export", [out / "student"], {"sample": volume}
+    for proposal in sorted((run / "proposals").iterdir())[:8]:  # Stand-ins, only to be timed.
+        shutil.copy(proposal, run / "labels")
+    yield "finetune", [run], {"out": out / "tuned", **steps}
+    yield "train", [dataset], {"out": out / "source", **steps}
+    yield "evaluate", [dataset], {}
+    one_round = {"model": "general", "k": 8, "rounds": 1, "patch": 128, **steps}
+    yield "simulate", [dataset], {"out": out / "simulation", **one_round}
+
+
+def every_command(folder, small, large) -> None:
+    graph, example = folder / "foreign.onnx", (torch.zeros(1, 1, 64, 64),)
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": [2, 3]}}
+    torch.onnx.export(load_weights(open_model())[0], example, graph, dynamo=False, **axes)
+    table = {}
+    inputs = {"small": (small, domain("isbi2012")), "large": (large, domain("snemi3d"))}
+    for size, (volume, dataset) in inputs.items():
+        for interface in through_cli, through_python:
+            (out := folder / f"{size}-{interface.__name__}").mkdir()
+            for job in jobs(out, volume, dataset, graph):
+                cell = (
+                    "{:.1f}, {:.0f}".format(*interface(*job)) if job[1] or size == "small" else ""
+                )
+                table.setdefault(job[0].removesuffix("_model"), []).append(cell)
+            shutil.rmtree(out)
+    header("s, peak MB", "Small, CLI", "Small, Python", "Large, CLI", "Large, Python")
+    for name, cells in table.items():
+        row(f"`{name}`", *cells)
+    print(f"\n--help: {statistics.median(timed('--help')[0] for _ in range(7)):.2f} s")
+
+
+def training_rates(steps=150) -> None:
+    """Both loops get the same crops, augmentation and loss."""
+    sections = load_dataset(domain("vnc"), "train").sections
+    pools, recipe = [Pool([Example.labelled(s.grey, s.label) for s in sections])], Recipe(steps)
+
+    def eager(network):
+        optimiser, generator = torch.optim.AdamW(network.parameters()), torch.Generator()
+        batches = Batches(pools, recipe.batch, recipe.crop_px, 0)
+        for step in range(steps):
+            grey, target, judged = batches[step].contiguous().float().split(1, dim=1)
+            optimiser.zero_grad()
+            logits = network(augment(grey, recipe.augmentation, generator))
+            segmentation_loss(logits, target / 255, judged / 255).backward()
+            optimiser.step()
+
+    def ours(network):
+        fit(network, pools, recipe, torch.device("cpu"))
+
+    loops = {"Eager float32": eager, "`train`": ours}
+    times = {n: min(seconds(loop, build("compact")) for _ in range(2)) for n, loop in loops.items()}
+    header("Training the default network", "Mpx/s", "× eager")
+    for name, spent in times.items():
+        mpx = steps * recipe.batch * recipe.crop_px**2 / 1e6
+        row(name, f"{mpx / spent:.2f}", f"{times['Eager float32'] / spent:.2f}")
