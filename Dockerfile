@@ -22,7 +22,8 @@ COPY . /src
 RUN python3 -m venv /opt/macs \
     && /opt/macs/bin/pip install --no-cache-dir --constraint /src/serving/constraints.txt \
         "/src[$EXTRAS]"
-ENV PATH=/opt/macs/bin:$PATH MACS_CACHE=/cache
+# PyTorch looks up the user's name, and an id given with --user has none.
+ENV PATH=/opt/macs/bin:$PATH MACS_CACHE=/cache USER=macs
 # Anyone may write to the cache, because --user usually replaces this account.
 RUN useradd --uid 10001 --create-home macs && install -d -o macs /data && install -d -m 1777 /cache
 USER 10001

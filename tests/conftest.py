@@ -10,7 +10,11 @@ from hypothesis import settings
 import macs_deploy
 from helpers import save_dataset
 from macs_deploy.core.phantom import phantom
+from macs_deploy.core.threads import usable_cores
 from macs_serving.runtimes import catalogue, engine
+
+# Two test processes run side by side, and PyTorch's threads spin when they must share cores.
+os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // 2)))
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

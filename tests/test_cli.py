@@ -108,6 +108,16 @@ except macs_deploy.MacsError as error:
     assert "pip install '.[train]'" in output
 
 
+def test_the_torch_runtime_needs_only_its_own_extra(stack_file):
+    output = python(f"""
+import sys
+sys.modules.update(dict.fromkeys(["nncf", "skimage", "cvxpy", "matplotlib", "yaml"]))
+import macs_deploy
+print(macs_deploy.score({str(stack_file)!r}, runtime="torch", device="cpu", k=1).record.runtime)
+""")
+    assert output.strip() == "torch"
+
+
 def test_no_command_uses_the_network_or_leaves_an_id(stack_file, dataset, tmp_path):
     home = tmp_path / "home"
     home.mkdir()

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +32,17 @@ def volume(stack, tmp_path_factory):
     return path
 
 
-def processes():
-    return psutil.Process().children(recursive=True)
+def of_each_process(question):
+    """This process and its descendants, less those that end in the meantime."""
+    answers = {}
+    for process in psutil.Process(), *psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            answers[process] = question(process)
+    return answers
+
+
+def command_lines():
+    return of_each_process(lambda process: " ".join(process.cmdline()))
 
 
 def kill_a_worker_at_tile(number, sink, monkeypatch):
@@ -40,7 +50,7 @@ def kill_a_worker_at_tile(number, sink, monkeypatch):
 
     def put_and_kill(*arguments):
         if next(tiles) == number:
-            victim = next(p for p in processes() if "ray::Worker" in "".join(p.cmdline()))
+            victim = next(p for p, line in command_lines().items() if "ray::Worker" in line)
             victim.kill()
             killed.append(victim)
         put(*arguments)
@@ -84,13 +94,19 @@ class TestOnOneCluster:
         assert "NaN" in run.record.failed[str(Path("nan.tif").resolve())]
         assert "not arrays" in run.record.failed["<array 2>"]
 
+    def test_a_runtime_that_no_worker_has_is_an_error(self, stack_file):
+        with pytest.raises(MacsError, match=r"No worker can start.*not float16"):
+            score(stack_file, cluster="auto", runtime="openvino", precision="float16")
+
     def test_it_listens_on_the_loopback_address_alone_and_runs_no_api_server(self):
-        sockets = [c for p in [psutil.Process(), *processes()] for c in p.net_connections()]
+        sockets = [
+            c for some in of_each_process(psutil.Process.net_connections).values() for c in some
+        ]
         assert sum(c.status == "LISTEN" for c in sockets) >= 3
         for connection in sockets:
             address = ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
             assert address.is_loopback
-        assert not any("dashboard.py" in " ".join(p.cmdline()) for p in processes())
+        assert not any("dashboard.py" in line for line in command_lines().values())
 
 
 def test_a_local_cluster_from_the_command_line_leaves_nothing_behind(stack_file, tmp_path):

@@ -76,7 +76,8 @@ def test_labels_are_gathered_from_files_and_volumes_but_not_for_rejected_patches
         example = correction.example(1)
         np.testing.assert_array_equal(example.target[example.judged > 0], 255 * mask.ravel())
         assert example.grey[example.target > 0].mean() < 100
-    assert corrections[0].example(2).grey.shape == (128, 128)
+    height, width = masks[0].shape
+    assert corrections[0].example(2).grey.shape == (height // 2 + 64, width // 2 + 64)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import expit
 
-from macs_deploy.core.runner import run_image
+from macs_deploy.core.runner import disagreement, run_image
 from macs_export.fused import Fused
-from macs_export.graphs import trace
+from macs_export.graphs import quantise, trace, unsigned
 from macs_export.specialise import specialise
 from macs_serving.runtimes import onnxruntime, openvino
 from macs_serving.runtimes import torch as in_torch
+from macs_training import laplace
 from macs_training.laplace import PRIOR
 from macs_training.networks import ARCHITECTURES, build
 from macs_training.weights import Fits
@@ -91,3 +95,21 @@ def test_the_fused_graph_matches_plain_float64(network, runtime, stack, tmp_path
     assert np.abs(result["probability"] - 255 * probability).max() < 0.51
     score = ((entropy + variance / 2) / np.log(2)).clip(0, 1)
     assert np.abs(result["uncertainty"] - 255 * score).max() < 0.51
+
+
+@given(st.floats(-60, 60, width=32))
+def test_entropy_is_right_however_sure_the_network_is(logit):
+    p, q = expit(logit), expit(-logit)
+    exact = p * np.logaddexp(0, -logit) + q * np.logaddexp(0, logit)
+    assert laplace.entropy(torch.tensor(logit)).item() == pytest.approx(exact, rel=2e-5, abs=0)
+
+
+def test_int8_on_openvino_is_what_the_graph_says(network, stack, tmp_path):
+    image = stack[1, :128, :128]
+    traced = trace(Fused(network, Fits.of(network, [image])), image)
+    signed, shifted = tmp_path / "signed.onnx", tmp_path / "shifted.onnx"
+    signed.write_bytes((graph := quantise(traced, [image])).SerializeToString())
+    shifted.write_bytes(unsigned(graph).SerializeToString())
+    written = run_image(onnxruntime.Runner(signed, ["variance"], 1, "cpu"), image)
+    computed = run_image(openvino.Runner(shifted, ["variance"], 1, "cpu"), image)
+    assert disagreement(computed, written) < 0.03

@@ -19,6 +19,7 @@ from macs_deploy.api.jobs import torch_module
 from macs_deploy.core.model import SHIPPED, open_model
 from macs_deploy.core.runner import disagreement
 from macs_deploy.core.threads import ordered_map
+from macs_serving.run import open_run
 from macs_serving.runtimes import catalogue, engine, openvino
 from macs_serving.runtimes.catalogue import BACKENDS, gpu_count
 from macs_serving.runtimes.engine import Choice, open_engine, open_runner
@@ -244,3 +245,11 @@ def test_a_newer_format_asks_for_an_upgrade(copy):
     (copy / "model.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(MacsError, match="newer"):
         macs_deploy.info(copy)
+
+
+@pytest.mark.parametrize("instructions", ["SSE41", "AVX2"])
+def test_an_older_processor_gives_the_same_scores(instructions, stack_file):
+    capped = os.environ | {"ONEDNN_MAX_CPU_ISA": instructions}
+    cli("score", stack_file, "--out", "run", "--patch", 128, "--device", "cpu", env=capped)
+    exact = cells(score(stack_file, runtime="openvino", precision="float32"))[0]
+    assert np.abs(cells(open_run("run"))[0] - exact).mean() <= 0.05 * exact.mean()

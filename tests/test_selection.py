@@ -11,8 +11,10 @@ from helpers import places, score
 from macs_deploy import MacsError
 from macs_deploy.core.box import Box
 from macs_serving import pipeline, scores
+from macs_serving.cells import CHANNELS
 from macs_serving.run import Settings, VolumeRecord
 from macs_serving.selection import choose
+from macs_serving.selection.diversity import cluster_orders
 from macs_serving.selection.grid import Grid
 
 
@@ -103,3 +105,13 @@ def test_a_batch_has_one_queue_and_survives_a_bad_volume(stack, stack_file):
     )
     assert {patch.volume for patch in run.queue} == {str(stack_file), "<array 3>"}
     assert set(run.record.failed) == {"bad.tif", "<array 4>"}
+
+
+def test_clusters_take_turns_to_offer_a_typical_and_an_uncertain_patch():
+    rows = np.zeros((42, len(CHANNELS)))
+    rows[:, -1] = np.r_[np.linspace(-1, 1, 21), np.linspace(9, 11, 21)]
+    weights = np.r_[np.full(21, 2.0), np.ones(21)]
+    weights[[3, 24]] *= 1.1
+    orders = cluster_orders(rows, weights, np.arange(42), rows[:0], 2, 0)
+    assert abs(orders[0, 0] - 10) <= 1 and orders[1, 0] == 24
+    assert all(sorted(order) == list(range(42)) for order in orders)

@@ -89,6 +89,7 @@ def test_a_batch_loses_only_the_volume_that_failed_in_a_shard(stack_file, stack)
     whole = macs_deploy.select(first, second, score("b.tif", shard="2/2"), out="whole")
     assert not whole.record.failed
     assert whole.queue == score([stack_file, "b.tif"]).queue
+    assert macs_deploy.select(score("b.tif"), second, first, out="same").queue == whole.queue
 
 
 def test_a_batch_reports_to_a_scheduler_in_json(stack_file):

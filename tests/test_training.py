@@ -8,7 +8,7 @@ import torch
 import macs_deploy
 from helpers import cli, score
 from macs_deploy import MacsError
-from macs_deploy.core.model import SHIPPED, open_model
+from macs_deploy.core.model import GRAPHS, SHIPPED, open_model
 from macs_export import parity
 from macs_training import fit
 from macs_training.augment import Augmentation, augment
@@ -98,7 +98,7 @@ def test_export_rebuilds_lost_graphs(stack_file, stack):
     Path("m/float32.onnx").unlink()
     cli("export", "m")
     Path("m/int8.onnx").write_text("damaged")
-    assert set(macs_deploy.export("m", sample=stack_file).manifest.parity) == {"float32", "int8"}
+    assert set(macs_deploy.export("m", sample=stack_file).manifest.parity) == set(GRAPHS)
     assert score(stack, model="m").record.precision == "int8"
     assert Path("m/notes.txt").read_text() == "mine"
 
@@ -106,7 +106,7 @@ def test_export_rebuilds_lost_graphs(stack_file, stack):
 def test_a_precision_that_fails_parity_is_not_offered(stack, monkeypatch):
     shutil.copytree(SHIPPED / "general", "m")
     monkeypatch.setattr(parity, "MIN_SPEARMAN", 1.01)
-    assert list(macs_deploy.export("m", sample=stack).manifest.refused) == ["int8"]
+    assert set(macs_deploy.export("m", sample=stack).manifest.refused) == set(GRAPHS) - {"float32"}
     assert score(stack, model="m").record.precision == "float32"
     with pytest.raises(MacsError, match="float32 only"):
         score(stack, model="m", precision="int8")

@@ -27,7 +27,7 @@ from macs_deploy.core.sampling import GRID_PX
 from macs_deploy.core.threads import ordered_map, usable_cores
 from macs_deploy.core.types import Array, Bytes
 from macs_export.foreign import splice
-from macs_export.graphs import quantise, symmetric, trace
+from macs_export.graphs import quantise, symmetric, trace, unsigned
 from macs_export.parity import measure_parity, passes
 from macs_export.specialise import specialise
 from macs_training.crops import Example
@@ -77,9 +77,10 @@ def build_graphs(
         corner = test[: 2 * manifest.stride_px, : 2 * manifest.stride_px]
         graphs["float16"] = trace(specialise(module, manifest.outputs, "float16"), corner)
     if "int8" in precisions:
-        graphs["int8"] = quantise(graph, calibration)
-        # OpenVINO gets some graphs with signed activations wrong, so it checks their equal.
-        graphs[SYMMETRIC_INT8] = symmetric(graphs["int8"], signed=False)
+        quantised = quantise(graph, calibration)
+        graphs["int8"] = unsigned(quantised)
+        # The CPU checks its equal; the signed graph is written once that has passed.
+        graphs[SYMMETRIC_INT8] = unsigned(symmetric(quantised))
     for precision, built in graphs.items():
         path = folder / f"{precision}.onnx"
         path.write_bytes(built.SerializeToString())
@@ -93,7 +94,7 @@ def build_graphs(
         if error <= parity.tolerance and (passes(parity) or precision == "float32"):
             manifest.parity[precision] = parity
             if precision == SYMMETRIC_INT8:
-                path.write_bytes(symmetric(graphs["int8"]).SerializeToString())
+                path.write_bytes(symmetric(quantised).SerializeToString())
             continue
         figures = (
             f"Spearman {parity.spearman:.4f}, Dice differs by {parity.dice_difference:.4f}, "

@@ -3,8 +3,9 @@
 import io
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from onnx import numpy_helper
 from torch import nn
 
 from macs_deploy.core.runner import PIXELS
-from macs_deploy.core.types import Bytes
+from macs_deploy.core.types import Array, Bytes
 
 # Newer versions of either are refused by ONNX Runtime.
 OPSET = 19
@@ -72,19 +73,43 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
     return quantised
 
 
-def symmetric(quantised: onnx.ModelProto, *, signed: bool = True) -> onnx.ModelProto:
-    """The same int8 graph with each activation's range widened to lie evenly about zero.
+def symmetric(quantised: onnx.ModelProto) -> onnx.ModelProto:
+    """The same int8 graph with each activation's range widened to lie evenly about zero."""
 
-    Unless `signed`, every level is stored 128 higher, which changes no value.
+    def widened(name: str, scale: Array, zero: Array) -> tuple[Any, Any]:
+        if zero.dtype == np.int8:
+            return scale, zero
+        return np.float32(scale * max(int(zero), 255 - int(zero)) / 127), np.int8(0)
+
+    return _requantised(quantised, widened)
+
+
+def unsigned(quantised: onnx.ModelProto) -> onnx.ModelProto:
+    """Signed activations stored 128 higher, which changes no value.
+
+    OpenVINO computes some inner layers wrongly on signed ones, such as those after a U-Net's skips.
+    A network's normalised input stays signed.
     """
+    inputs = {node.output[0] for node in quantised.graph.node if node.op_type == "Div"}
+
+    def shifted(name: str, scale: Array, zero: Array) -> tuple[Any, Any]:
+        shift = zero.dtype == np.int8 and name not in inputs
+        return scale, np.uint8(int(zero) + 128) if shift else zero
+
+    return _requantised(quantised, shifted)
+
+
+def _requantised(
+    quantised: onnx.ModelProto, change: Callable[[str, Array, Array], tuple[Any, Any]]
+) -> onnx.ModelProto:
+    """A copy in which `change` gives each activation its new scale and zero point."""
     graph: onnx.ModelProto = onnx.ModelProto.FromString(quantised.SerializeToString())
-    tensors = {tensor.name: tensor for tensor in graph.graph.initializer}
-    for names in {tuple(n.input[1:]) for n in graph.graph.node if n.op_type == "QuantizeLinear"}:
-        scale, zero = (numpy_helper.to_array(tensors[name]) for name in names)
-        limits = np.iinfo(zero.dtype)
-        reach = max(limits.max - int(zero), int(zero) - limits.min)
-        values = np.float32(scale * reach / 127), np.int8(0) if signed else np.uint8(128)
-        for name, value in zip(names, values, strict=True):
-            tensors[name].CopyFrom(numpy_helper.from_array(np.asarray(value), name))
+    old = {tensor.name: numpy_helper.to_array(tensor) for tensor in quantised.graph.initializer}
+    new = {tensor.name: tensor for tensor in graph.graph.initializer}
+    for activation, *names in (n.input for n in graph.graph.node if n.op_type == "QuantizeLinear"):
+        scale, zero = (old[name] for name in names)
+        if not zero.ndim:  # Otherwise these are weights.
+            for name, value in zip(names, change(activation, scale, zero), strict=True):
+                new[name].CopyFrom(numpy_helper.from_array(np.asarray(value), name))
     del graph.graph.value_info[:]
     return graph

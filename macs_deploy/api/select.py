@@ -41,8 +41,8 @@ def select(
     started = time.monotonic()
     sources = [open_run(run) for run in [*as_list(runs), *more]]
     require(sources, "Give at least one run.")
-    if all(run.record.shard for run in sources):  # So that their order cannot show.
-        sources.sort(key=lambda run: (-len(run.record.volumes), run.record.shard))
+    # Shards come first, and the order in which they are named cannot show.
+    sources.sort(key=lambda r: (-len(r.record.volumes) if r.record.shard else 0, r.record.shard))
     first = sources[0].record
     for run in sources:
         require(

@@ -79,7 +79,7 @@ def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
         )
         for stack in _stacked(pieces):
             squares = measure_squares(stack)
-            kept = np.flatnonzero(squares.tissue(0).mean((1, 2)) > 0.5)
+            kept = np.flatnonzero(squares.tissue(0).mean((1, 2)) > 0.5).tolist()
             found += [(stack[i].copy(), squares[i]) for i in kept]
         if len(found) >= ENOUGH_WINDOWS:
             break

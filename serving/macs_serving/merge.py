@@ -21,6 +21,8 @@ def group_by_volume(runs: Sequence[Run]) -> tuple[list[Parts], dict[str, str]]:
     failed = {name: why for run in runs for name, why in run.record.failed.items()}
     shards = {run.record.shard for run in runs}
     for name, parts in list(groups.items()):
+        if name in failed:  # It may have been scored again, whole.
+            groups[name] = parts = [p for p in parts if not p[0].record.shard] or parts
         if not (missing := _missing_shards(parts)):
             failed.pop(name, None)
             continue

@@ -4,9 +4,10 @@ import logging
 import os
 import secrets
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -18,18 +19,19 @@ from macs_deploy.core.threads import usable_cores
 from macs_serving.runtimes.catalogue import gpu_count
 
 CONNECT_SECONDS = 10.0
+_TOKEN = secrets.token_hex(32)
+"""One for the process, because Ray reads it only once."""
 
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """A program that is already connected to Ray keeps its connection, and says "auto"."""
-    if ray.is_initialized():
-        require(address == "auto", 'This program is already connected to Ray: pass cluster="auto".')
-        yield
-        return
-    with ExitStack() as stack:
+    # Ray prints its notices, and stdout is for the result.
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
         with explained(f"Cannot use the Ray cluster {address}"):
-            if address == "local":
+            if ray.is_initialized():
+                require(address == "auto", 'Ray is already connected here: pass cluster="auto".')
+            elif address == "local":
                 _start_private(stack)
             else:
                 _join(address, stack)
@@ -72,6 +74,3 @@ def _start_private(stack: ExitStack) -> None:
         logging_level=logging.ERROR,
         _temp_dir=folder,
     )
-
-
-_TOKEN = secrets.token_hex(32)

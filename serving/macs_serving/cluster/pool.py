@@ -2,8 +2,8 @@
 
 import math
 import queue
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future
+import threading
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -38,6 +38,44 @@ def open_cluster(address: str, options: Options) -> Iterator["Cluster"]:
             yield cluster
         finally:
             cluster.close()
+
+
+class _Roster:
+    """Each worker's free places for tasks. One that waits for a node holds no task up."""
+
+    def __init__(self, workers: Sequence[Any], job: Job) -> None:
+        self._free: queue.SimpleQueue[tuple[Any, object]] = queue.SimpleQueue()
+        self._places, self._lock = TASKS_PER_WORKER * len(workers), threading.Lock()
+        for worker in workers:
+            self.enlist(worker, job, TASKS_PER_WORKER)
+
+    def enlist(self, worker: Any, job: Job, places: int = 1) -> None:
+        """The places become free once the worker has started."""
+        started = worker.start.options(max_task_retries=ATTEMPTS).remote(job).future()
+        for _ in range(places):
+            started.add_done_callback(lambda f: self.give_back(worker, f.exception() or f.result()))
+
+    def give_back(self, worker: Any, answer: object) -> None:
+        self._free.put((worker, answer))
+
+    def take(self) -> tuple[Any, Choice]:
+        """A worker that cannot start is left out, unless it is the last."""
+        while True:
+            try:
+                worker, answer = self._free.get(timeout=PATIENCE_SECONDS)
+            except queue.Empty:
+                raise MacsError(
+                    f"No worker has been free for {PATIENCE_SECONDS / 60:.0f} minutes. "
+                    "Check the cluster with ray status, and run this again to continue."
+                ) from None
+            if isinstance(answer, Choice):
+                return worker, answer
+            with self._lock:
+                if self._places == 1:
+                    self.give_back(worker, answer)  # For the other tasks that are waiting.
+                    raise MacsError(f"No worker can start. {answer}")
+                self._places -= 1
+            log.warning("A worker cannot start. %s", answer)
 
 
 class Cluster(Workers):
@@ -76,32 +114,10 @@ class Cluster(Workers):
         if not self._on_gpus and choice.device == "auto" and choice.runtime != "tensorrt":
             choice = replace(choice, device="cpu")  # A GPU that Ray has not granted is not ours.
         plan = replace(plan, choice=choice, threads=self._threads)
-        self._idle: queue.SimpleQueue[tuple[Any, Future[Any]]] = queue.SimpleQueue()
-        job = Job.of(plan)
-        for worker in self._workers:
-            self._enlist(worker, job, TASKS_PER_WORKER)
-        worker, settled = self._take()
-        self._idle.put((worker, settled))
-        answer = settled.exception() or settled.result()
-        if not isinstance(answer, Choice):
-            raise MacsError(f"A worker cannot start. {answer}")
-        return replace(plan, choice=answer)
-
-    def _enlist(self, worker: Any, job: Job, tasks: int) -> None:
-        """It gets tasks once it has started, so one that waits for a node holds none up."""
-        idle = self._idle
-        started = worker.start.options(max_task_retries=ATTEMPTS).remote(job).future()
-        for _ in range(tasks):
-            started.add_done_callback(lambda future: idle.put((worker, future)))
-
-    def _take(self) -> tuple[Any, Future[Any]]:
-        try:
-            return self._idle.get(timeout=PATIENCE_SECONDS)
-        except queue.Empty:
-            raise MacsError(
-                f"No worker has been free for {PATIENCE_SECONDS / 60:.0f} minutes. "
-                "Check the cluster with ray status, and run this again to continue."
-            ) from None
+        self._roster = _Roster(self._workers, Job.of(plan))
+        worker, settled = self._roster.take()
+        self._roster.give_back(worker, settled)
+        return replace(plan, choice=settled)
 
     def compute(
         self, plan: Plan, work: Work, blocks: Iterable[Box], store: Store
@@ -111,17 +127,17 @@ class Cluster(Workers):
 
         def run(task: list[Box]) -> int:
             for attempt in range(1, ATTEMPTS + 1):
-                worker, started = self._take()
+                worker, choice = self._roster.take()
                 try:
                     answer = ray.get(worker.compute.remote(shared, work, task))
                 except RayError as error:
                     answer = MacsError(f"A worker failed: {str(error).strip().splitlines()[-1]}")
                 if not isinstance(answer, MacsError):
-                    self._idle.put((worker, started))
+                    self._roster.give_back(worker, choice)
                     for box, results in answer:
                         store(box, results)
                     return sum(block.size for block in task)
-                self._enlist(worker, job, 1)
+                self._roster.enlist(worker, job)
                 if attempt < ATTEMPTS:
                     log.warning("Trying %s again. %s", task[0], answer)
             raise answer

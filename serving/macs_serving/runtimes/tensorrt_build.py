@@ -9,6 +9,7 @@ import os
 import platform
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -120,6 +121,8 @@ def _write(path: Path, data: bytes) -> None:
         draft.replace(path)
     except OSError as error:
         log.warning("Cannot keep %s (%s). Point MACS_CACHE at another folder.", path, error)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _digest(path: Path, data: bytes) -> bytes:
