@@ -23,6 +23,7 @@ from macs_serving.runtimes.catalogue import BACKENDS
 from macs_serving.scores import open_scores
 from published import published_rate
 
+LONGEST_S = 120
 PEERS = Path(__file__).with_name("peers.py")
 
 
@@ -49,7 +50,10 @@ def main() -> None:
     def timed(*line):
         start = time.monotonic()
         result = subprocess.run(
-            list(map(str, line)), capture_output=True, text=True, timeout=max(deadline - start, 0)
+            list(map(str, line)),
+            capture_output=True,
+            text=True,
+            timeout=min(max(deadline - start, 0), LONGEST_S),
         )
         if result.returncode:
             raise RuntimeError(result.stderr.strip().splitlines()[-1])

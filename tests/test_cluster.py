@@ -1,6 +1,7 @@
 """Real Ray clusters on this machine."""
 
 import ipaddress
+import json
 import os
 import socket
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import ray
 import tifffile
 
 import macs_deploy
@@ -93,6 +95,22 @@ class TestOnOneCluster:
         assert [v.name for v in run.record.volumes] == [str(stack_file)]
         assert "NaN" in run.record.failed[str(Path("nan.tif").resolve())]
         assert "not arrays" in run.record.failed["<array 2>"]
+
+    def test_another_program_joins_it_by_its_address(self, stack_file):
+        address = ray.get_runtime_context().gcs_address
+        result = cli(
+            "predict",
+            stack_file,
+            "--out",
+            "out.zarr",
+            "--cluster",
+            address,
+            "--device",
+            "cpu",
+            "--json",
+        )
+        assert json.loads(result.stdout)["device"] == "cpu"
+        np.testing.assert_array_equal(read_zarr("out.zarr"), predict(stack_file, device="cpu"))
 
     def test_a_runtime_that_no_worker_has_is_an_error(self, stack_file):
         with pytest.raises(MacsError, match=r"No worker can start.*not float16"):
