@@ -72,6 +72,7 @@ def write_stack(path: Path, sections, count: int, side: int = 4096) -> None:
         bigtiff=True,
         photometric="minisblack",
     )
+    os.sync()  # Or the kernel writes it out while a job is being timed.
 
 
 def timed(*arguments, command=COMMAND) -> tuple[float, float]:

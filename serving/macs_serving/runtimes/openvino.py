@@ -57,7 +57,7 @@ class Runner:
         idle = self._by_shape.get(pixels.shape, self._any_shape)
         request = idle.get()
         try:
-            request.start_async([pixels])
+            request.start_async([pixels], share_inputs=True)
             request.wait()
             return {name: request.get_tensor(name).data.copy() for name in self._outputs}
         finally:
