@@ -2,7 +2,9 @@
 
 import argparse
 import shutil
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,8 +12,8 @@ import torch
 import macs_deploy
 from adaptation import sources, student
 from baselines import dropout_score, laplace_score, published_rounds, random_score
-from common import PIXEL_NM, domain, hardware, header, remembered, row, work_folder
-from macs_deploy.api.simulate import BUDGETS
+from common import PIXEL_NM, domain, hardware, header, remembered, row, timed, work_folder
+from macs_deploy.api.simulate import BUDGETS, Annotator
 from macs_training.charts import draw_curves
 from macs_training.datasets import load_dataset
 from macs_training.networks import build
@@ -143,9 +145,22 @@ def steadiness(work, targets) -> None:
         row(name, *(f"{np.diff(dices).min():+.3f}" for dices in runs))
 
 
+def finetune_seconds(work, targets) -> None:
+    header("One round of 8 patches", *targets)
+    times = []
+    for target in targets:
+        with tempfile.TemporaryDirectory() as folder:
+            annotator = Annotator.of(load_dataset(domain(target), "train"), Path(folder))
+            options = {"model": student(work, target), "k": 8, "patch": 128}
+            run = macs_deploy.score(list(annotator.masks), out=Path(folder, "run"), **options)
+            annotator.annotate(run)
+            times.append(timed("finetune", run.path, "--out", Path(folder, "model"))[0])
+    row("`finetune`, whole command, s", *(f"{spent:.0f}" for spent in times))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["few", "curves", "steady"])
+    parser.add_argument("part", choices=["few", "curves", "steady", "time"])
     parser.add_argument("--patches", type=int, nargs="+", default=[8, 32], help="for few")
     work_folder(parser)
     arguments = parser.parse_args()
@@ -153,7 +168,8 @@ def main() -> None:
     if arguments.part == "few":
         few_labels(arguments.work, arguments.domains, arguments.patches)
     else:
-        {"curves": curves, "steady": steadiness}[arguments.part](arguments.work, arguments.domains)
+        parts = {"curves": curves, "steady": steadiness, "time": finetune_seconds}
+        parts[arguments.part](arguments.work, arguments.domains)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ _EXTREMES = slice(len(RANKING), len(RANKING) + len(EXTREMES))
 _DESCRIPTOR = slice(_EXTREMES.stop, len(CHANNELS))
 
 OUTLIER_SIGMAS = 3.5
+ORDINARY_SIGMAS = 1.0
 LIKENESS = 0.02
 """The share of the candidates, nearest first, that count as being like a rejected patch."""
 MAX_CLUSTERS = 256
@@ -74,8 +75,10 @@ def cluster_orders(
     distances = _squared_distances(points, centres) / (points.var(0).sum() or 1.0)
     orders = np.argsort(distances.T.round(3), axis=1, kind="stable")
     orders = orders[np.argsort(-mass, kind="stable")]
+    # Seeking out high scores would also seek out the faint artefacts that `suspect` lets through.
+    wanted = weights * (_standardised_extremes(rows, rows).max(1) < ORDINARY_SIGMAS)
     for near in orders[1::2, : len(points) // len(orders)]:
-        near[:] = near[np.argsort(-weights[near], kind="stable")]
+        near[:] = near[np.argsort(-wanted[near], kind="stable")]
     return orders
 
 
