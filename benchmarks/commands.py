@@ -63,7 +63,7 @@ def jobs(out, volume, dataset, graph):
 
 def every_command(folder, small, large) -> None:
     graph, example = folder / "foreign.onnx", (torch.zeros(1, 1, 64, 64),)
-    axes = {"input_names": ["x"], "dynamic_axes": {"x": [2, 3]}}
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": {2: "height", 3: "width"}}}
     torch.onnx.export(load_weights(open_model())[0], example, graph, dynamo=False, **axes)
     table = {}
     inputs = {"small": (small, domain("isbi2012")), "large": (large, domain("snemi3d"))}

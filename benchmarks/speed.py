@@ -6,29 +6,20 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
-import macs_deploy
 from commands import every_command, training_rates
-from common import data, domain, hardware, header, real_sections, row, seconds, timed, write_stack
+from common import data, hardware, header, real_sections, row, seconds, timed, write_stack
 from macs_deploy.api.jobs import torch_module
-from macs_deploy.api.models import write_model, write_network
-from macs_deploy.core.model import Manifest, open_model
-from macs_deploy.core.staging import job_key
+from macs_deploy.core.model import open_model
 from macs_deploy.core.threads import ordered_map, usable_cores
 from macs_serving.cells import OUTPUTS
 from macs_serving.runtimes.catalogue import BACKENDS
 from macs_serving.runtimes.engine import Choice, open_engine
-from macs_training.crops import Example, Pool
-from macs_training.datasets import load_dataset
-from macs_training.fit import Recipe, fit, pick_device
-from macs_training.networks import build
-from macs_training.windows import sample_windows
 from peers import run_peer
 from published import published_rate
 
-PARTS = ["headline", "unet", "commands", "training"]
+PARTS = ["headline", "commands", "training"]
 
 
 def bare_rate(section, choice) -> float:
@@ -90,44 +81,10 @@ def headline(folder, large, sections) -> None:
     print(f"and is {rates['score'] / rates['MONAI, tuned']:.2f} times tuned MONAI.")
 
 
-def unet(folder, sections) -> None:
-    """The paper's U-Net, trained just enough to have something to quantise."""
-
-    def make(stage):
-        images = load_dataset(domain("vnc"), "train").sections[:2]
-        pools = [Pool([Example.labelled(s.grey, s.label) for s in images])]
-        torch.manual_seed(0)
-        fit(
-            network := build("unet"),
-            pools,
-            Recipe(25, batch=2, learning_rate=1e-3),
-            pick_device("auto"),
-        )
-        manifest, windows = (
-            Manifest(name="unet", kind="source", architecture="unet"),
-            sample_windows(pools, 3),
-        )
-        greys = [window.grey for window in windows]
-        return write_network(stage.path, manifest, network, greys, greys)
-
-    model = write_model(folder / "unet", job_key(), make).path
-    write_stack(volume := folder / "few.tif", real_sections(sections, 1024), sections, 1024)
-    times = {"MONAI, tuned": peer_seconds("monai-tuned", volume, model, sections, 3)}
-    for name, more in {"score": (), "score --block 1024": ("--block", 1024)}.items():
-        out = folder / name
-        spent = timed("score", volume, "--model", model, "--out", out, "-k", 8, *more)[0]
-        times[f"{name}, in {macs_deploy.info(out)['precision']}"] = spent
-    mpx = sections * 1024**2 / 1e6
-    header(f"The paper's U-Net on {mpx:.0f} Mpx", "s", "Mpx/s", "× tuned MONAI")
-    for name, spent in times.items():
-        row(name, f"{spent:.0f}", f"{mpx / spent:.3f}", f"{times['MONAI, tuned'] / spent:.2f}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--sections", type=int, default=120, help="of 4096²; 120 are 2 Gpx")
-    parser.add_argument("--unet-sections", type=int, default=12, help="of 1024²")
     a = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory() as name:
@@ -135,7 +92,6 @@ def main() -> None:
         write_stack(large := folder / "large.tif", real_sections(a.sections), a.sections)
         parts = {
             "headline": lambda: headline(folder, large, a.sections),
-            "unet": lambda: unet(folder, a.unet_sections),
             "commands": lambda: every_command(folder, data() / "files/isbi-stack.tif", large),
             "training": training_rates,
         }
