@@ -1,4 +1,4 @@
-"""For speed.py: every command through both interfaces, and the rate of the training loop."""
+"""For speed.py: every command through both interfaces."""
 
 import json
 import shutil
@@ -7,14 +7,8 @@ import sys
 
 import torch
 
-from common import domain, header, row, seconds, timed
+from common import domain, header, row, timed
 from macs_deploy.core.model import open_model
-from macs_training.augment import augment
-from macs_training.crops import Batches, Example, Pool
-from macs_training.datasets import load_dataset
-from macs_training.fit import Recipe, fit
-from macs_training.losses import segmentation_loss
-from macs_training.networks import build
 from macs_training.weights import load_weights
 
 STEPS = 50
@@ -80,29 +74,3 @@ def every_command(folder, small, large) -> None:
     for name, cells in table.items():
         row(f"`{name}`", *cells)
     print(f"\n--help: {statistics.median(timed('--help')[0] for _ in range(7)):.2f} s")
-
-
-def training_rates(steps=150) -> None:
-    """Both loops get the same crops, augmentation and loss."""
-    sections = load_dataset(domain("vnc"), "train").sections
-    pools, recipe = [Pool([Example.labelled(s.grey, s.label) for s in sections])], Recipe(steps)
-
-    def eager(network):
-        optimiser, generator = torch.optim.AdamW(network.parameters()), torch.Generator()
-        batches = Batches(pools, recipe.batch, recipe.crop_px, 0)
-        for step in range(steps):
-            grey, target, judged = batches[step].contiguous().float().split(1, dim=1)
-            optimiser.zero_grad()
-            logits = network(augment(grey, recipe.augmentation, generator))
-            segmentation_loss(logits, target / 255, judged / 255).backward()
-            optimiser.step()
-
-    def ours(network):
-        fit(network, pools, recipe, torch.device("cpu"))
-
-    loops = {"Eager float32": eager, "`train`": ours}
-    times = {n: min(seconds(loop, build("compact")) for _ in range(2)) for n, loop in loops.items()}
-    header("Training the default network", "Mpx/s", "× eager")
-    for name, spent in times.items():
-        mpx = steps * recipe.batch * recipe.crop_px**2 / 1e6
-        row(name, f"{mpx / spent:.2f}", f"{times['Eager float32'] / spent:.2f}")

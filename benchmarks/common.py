@@ -12,10 +12,11 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from macs_deploy.core.threads import usable_cores
+from macs_deploy.core.threads import ordered_map, usable_cores
+from macs_serving.runtimes.catalogue import gpu_count
 
 PIXEL_NM = {"cremi-a": 4, "snemi3d": 6, "fib25": 10, "isbi2012": 4, "vnc": 4.6}
-COMMAND = [str(Path(sys.executable).with_name("macs-deploy"))]
+COMMAND = [sys.executable, "-m", "macs_deploy"]
 
 
 def data() -> Path:
@@ -48,7 +49,12 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = info.partition("model name\t: ")[2].partition("\n")[0] or platform.processor()
     flags = [flag for flag in ("avx2", "avx512_vnni", "avx512_bf16") if flag in info]
-    return f"{usable_cores()} cores of {name} ({', '.join(flags)})"
+    gpu = ""
+    if gpu_count():
+        import torch
+
+        gpu = f"; {torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
+    return f"{usable_cores()} cores of {name} ({', '.join(flags)}){gpu}"
 
 
 def real_sections(count: int, side: int = 4096):
@@ -64,30 +70,31 @@ def real_sections(count: int, side: int = 4096):
 
 
 def write_stack(path: Path, sections, count: int, side: int = 4096) -> None:
-    tifffile.imwrite(
-        path,
-        sections,
-        shape=(count, side, side),
-        dtype="u1",
-        bigtiff=True,
-        photometric="minisblack",
-    )
-    os.sync()  # Or the kernel writes it out while a job is being timed.
+    form = {"shape": (count, side, side), "dtype": "u1", "photometric": "minisblack"}
+    start, _ = tifffile.imwrite(path, bigtiff=True, returnoffset=True, **form)
+    with path.open("r+b") as file:
+
+        def write(numbered) -> None:
+            z, section = numbered
+            os.pwrite(file.fileno(), np.ascontiguousarray(section), start + z * side**2)
+
+        list(ordered_map(write, enumerate(sections), usable_cores()))
+        os.fsync(file.fileno())  # Or the kernel writes it out while a job is being timed.
 
 
-def timed(*arguments, command=COMMAND) -> tuple[float, float]:
-    """Seconds and peak memory in MB of a whole command."""
+def timed(*arguments, command=COMMAND, limit_s=86400) -> tuple[float, float]:
+    """Seconds and peak memory in MB of a whole command. If it fails, raises a RuntimeError."""
     # A fresh small parent: Linux carries a process's peak memory over to the program it starts.
     measure = (
         "import json, resource, subprocess, sys, time; start = time.perf_counter();"
-        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        f"done = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, timeout={limit_s});"
         "peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000;"
-        "print(json.dumps([time.perf_counter() - start, peak]))"
+        "print(json.dumps([time.perf_counter() - start, peak])); sys.exit(done.returncode)"
     )
     line = [sys.executable, "-c", measure, *command, *map(str, arguments)]
     result = subprocess.run(line, capture_output=True, text=True)
     if result.returncode:
-        sys.exit(result.stderr)
+        raise RuntimeError(result.stderr)
     return tuple(json.loads(result.stdout))
 
 

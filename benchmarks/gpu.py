@@ -1,120 +1,115 @@
 """On a GPU machine, with generated data: each runtime's parity and speed, beside PyTorch's.
 
-Whatever would run past the time limit is stopped, and its row says so. `--device cpu` tries out the
-script itself.
+Whatever would run past the time limit is stopped, and its row says so. The volume goes to the
+temporary folder, and should fit in memory.
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.stats import spearmanr
 
-from common import COMMAND, hardware, header, row, write_stack
+from common import hardware, header, row, timed, write_stack
+from loops import training_rates
 from macs_deploy.core.phantom import phantom
+from macs_serving.run import open_run
 from macs_serving.runtimes.catalogue import BACKENDS
 from macs_serving.scores import open_scores
+from macs_training.crops import Example, Pool
+from peers import peer_seconds
 from published import published_rate
 
 LONGEST_S = 120
-PEERS = Path(__file__).with_name("peers.py")
-
-
-def generated_sections(count):
-    pieces = phantom((4, 1024, 1024))[0]
-    return (np.tile(pieces[z % 4], (4, 4)) for z in range(count))
+PEER_SECTIONS = 200
+PEERS = {"autocast": "PyTorch, autocast", "eager": "PyTorch, eager", "monai-tuned": "MONAI, tuned"}
 
 
 def cells(run):
     return open_scores(run / "scores.zarr")[0].read().result().ravel()
 
 
+def scoring(folder, pieces, sections, seconds_left) -> None:
+    mosaics, mpx = [np.tile(piece, (4, 4)) for piece in pieces], sections * 4096**2 / 1e6
+    small, large = folder / "small.tif", folder / "large.tif"
+    write_stack(small, mosaics[:2], 2)
+    write_stack(large, (mosaics[z % len(mosaics)] for z in range(sections)), sections)
+    baseline = published_rate(mosaics[0], sample=100, device="cuda")
+    timed("score", small, "--out", folder / "exact", "--runtime=openvino", "--precision=float32")
+    exact = cells(folder / "exact")
+
+    def ours(runtime, precision):
+        """The small volume comes first, and pays for TensorRT's engine."""
+        choice = "--runtime", runtime, "--precision", precision, "--device", "cuda"
+        out = folder / f"{runtime}-{precision}"
+        first, _ = timed("score", small, *choice, "--out", out, limit_s=seconds_left())
+        error = np.abs(cells(out) - exact).mean() / exact.mean()
+        parity = f"{spearmanr(cells(out), exact)[0]:.4f}, {error:.3%}"
+        spent, _ = timed("score", large, *choice, "--out", f"{out}-large", limit_s=seconds_left())
+        alone = mpx / open_run(f"{out}-large").record.timings["scoring_s"]
+        return spent, f"{alone:,.0f}", f"{first:.1f}", parity
+
+    def peer(name):
+        job = name, large, "general", sections, PEER_SECTIONS, "--device=cuda", "--window=4096"
+        return peer_seconds(*job, limit_s=seconds_left()), "", "", ""
+
+    def with_precisions(which):
+        pairs = [
+            (b.runtime, p) for b in BACKENDS if b.device == "cuda" for p in b.precisions[which]
+        ]
+        return {f"score, {name} {p}": partial(ours, name, p) for name, p in pairs}
+
+    # Each runtime's first precision comes early, in case time runs out.
+    jobs = with_precisions(slice(1)) | {title: partial(peer, name) for name, title in PEERS.items()}
+    header(
+        f"Whole command on {mpx:,.0f} Mpx",
+        "Mpx/s",
+        "× published",
+        "Mpx/s of the pass alone",
+        "Two sections, s",
+        "Against the CPU's float32: Spearman, error",
+    )
+    row("Published method", f"{baseline:.3g}", 1, "", "", "")
+    for title, job in (jobs | with_precisions(slice(1, None))).items():
+        try:
+            spent, *more = job()
+        except (RuntimeError, subprocess.SubprocessError) as error:
+            row(title, "not run", "", "", "", str(error).strip().splitlines()[-1][-150:])
+        else:
+            row(title, f"{mpx / spent:,.0f}", f"{mpx / spent / baseline:,.0f}", *more)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sections", type=int, default=1200, help="of 4096²; 1200 are 20 Gpx")
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("parts", nargs="*", default=["training", "scoring"])
+    parser.add_argument("--sections", type=int, default=3000, help="of 4096²; 3000 are 50 Gpx")
     parser.add_argument("--limit", type=float, default=460, help="seconds in all")
     a = parser.parse_args()
-    deadline, mpx = time.monotonic() + a.limit, a.sections * 4096**2 / 1e6
-    if a.device == "cuda" and not torch.cuda.is_available():
+    deadline = time.monotonic() + a.limit
+    if not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU.")
-    print(hardware(), torch.cuda.get_device_name() if a.device == "cuda" else "")
-
-    def timed(*line):
-        start = time.monotonic()
-        result = subprocess.run(
-            list(map(str, line)),
-            capture_output=True,
-            text=True,
-            timeout=min(max(deadline - start, 0), LONGEST_S),
-        )
-        if result.returncode:
-            raise RuntimeError(result.stderr.strip().splitlines()[-1])
-        return time.monotonic() - start
-
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        os.environ["MACS_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = name
-        small, large = folder / "small.tif", folder / "large.tif"
-        write_stack(small, generated_sections(2), 2)
-        write_stack(large, generated_sections(a.sections), a.sections)
-        baseline = published_rate(next(generated_sections(1)), device=a.device)
-        timed(
-            *COMMAND,
-            "score",
-            small,
-            "--out",
-            folder / "exact",
-            "--runtime=openvino",
-            "--precision=float32",
-        )
-        exact = cells(folder / "exact")
-
-        def ours(runtime, precision):
-            """The small volume comes first, and pays for the engine or the compilation."""
-            choice = "--runtime", runtime, "--precision", precision, "--device", a.device
-            out = folder / f"{runtime}-{precision}"
-            first = timed(*COMMAND, "score", small, *choice, "--out", out)
-            error = np.abs(cells(out) - exact).mean() / exact.mean()
-            parity = f"{spearmanr(cells(out), exact)[0]:.4f}, {error:.2%}"
-            spent = timed(*COMMAND, "score", large, *choice, "--out", f"{out}-large")
-            timings = json.loads(Path(f"{out}-large/run.json").read_text())["timings"]
-            return spent, f"{mpx / timings['scoring_s']:,.0f}", f"{first:.0f}", parity
-
-        def peer(name):
-            return timed(sys.executable, PEERS, name, large, "--device", a.device), "", "", ""
-
-        backends = [b for b in BACKENDS if b.device == a.device]
-        # Each runtime's first precision comes early, in case time runs out.
-        jobs = [(ours, b.runtime, b.precisions[0]) for b in backends]
-        jobs += [(peer, "autocast"), (peer, "eager")]
-        jobs += [(ours, b.runtime, p) for b in backends for p in b.precisions[1:]]
-        header(
-            f"Whole command on {mpx:,.0f} Mpx",
-            "Mpx/s",
-            "× published",
-            "Mpx/s of the pass alone",
-            "First run, s",
-            "Against the CPU's float32: Spearman, error",
-        )
-        row("published method, on a sample", f"{baseline:.3g}", 1, "", "", "")
-        for job, *words in jobs:
-            title = " ".join(words) if job is ours else f"{words[0]} PyTorch"
-            try:
-                spent, *more = job(*words)
-            except subprocess.TimeoutExpired:
-                row(title, "out of time", "", "", "", "")
-            except RuntimeError as error:
-                row(title, "not run", "", "", "", error)
-            else:
-                row(title, f"{mpx / spent:,.0f}", f"{mpx / spent / baseline:,.0f}", *more)
+    print(hardware())
+    pieces, ids = phantom((4, 1024, 1024))
+    if "training" in a.parts:
+        labels = (ids == 0) * np.uint8(255)
+        pool = Pool(list(map(Example.labelled, pieces, labels)))
+        training_rates([pool], "cuda", {"compact": 1500, "unet": 500})
+    if "scoring" in a.parts:
+        with tempfile.TemporaryDirectory() as name:
+            os.environ["MACS_CACHE"] = name
+            scoring(
+                Path(name),
+                pieces,
+                a.sections,
+                lambda: min(max(deadline - time.monotonic(), 0), LONGEST_S),
+            )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ writes crops or a report. Run as a program, it prints how long its sections took
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -61,12 +62,19 @@ def open_peer(name, model, device, window):
     return torch.autocast(device, enabled=half)(lambda grey: inferer(grey, fast))
 
 
-def run_peer(name, volume, model, *options):
-    """Seconds for the whole command, and for each section."""
-    start = time.perf_counter()
-    line = [sys.executable, __file__, name, volume, "--model", model, *options]
-    sections = json.loads(subprocess.check_output(list(map(str, line))))["seconds"]
-    return time.perf_counter() - start, sections
+def peer_seconds(name, volume, model, sections, sample, *options, limit_s=None) -> float:
+    """The whole command on a sample of the sections, plus its median time for each of the rest."""
+
+    def run(count):
+        start = time.perf_counter()
+        line = [sys.executable, __file__, name, volume, "--model", model, "--sections", count]
+        output = subprocess.check_output(list(map(str, [*line, *options])), timeout=limit_s)
+        return time.perf_counter() - start, json.loads(output)["seconds"]
+
+    if name == "monai-tuned":  # Fills the compiler's cache, in the peer's favour.
+        run(1)
+    spent, each = run(sample := min(sample, sections))
+    return spent + statistics.median(each[1:]) * (sections - sample)
 
 
 @torch.no_grad()

@@ -1,43 +1,42 @@
 """Whole commands beside the published method, MONAI and the bare graph. It draws speed.png."""
 
 import argparse
-import statistics
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from commands import every_command, training_rates
-from common import data, hardware, header, real_sections, row, seconds, timed, write_stack
+import macs_deploy
+from commands import every_command
+from common import data, domain, hardware, header, real_sections, row, seconds, timed, write_stack
+from loops import training_rates
 from macs_deploy.api.jobs import torch_module
 from macs_deploy.core.model import open_model
 from macs_deploy.core.threads import ordered_map, usable_cores
 from macs_serving.cells import OUTPUTS
+from macs_serving.run import open_run
 from macs_serving.runtimes.catalogue import BACKENDS
 from macs_serving.runtimes.engine import Choice, open_engine
-from peers import run_peer
+from macs_training.crops import Example, Pool
+from macs_training.datasets import load_dataset
+from peers import peer_seconds
 from published import published_rate
 
-PARTS = ["headline", "commands", "training"]
+PARTS = ["headline", "unet", "commands", "training"]
+BRIEF_UNET = {"arch": "unet", "steps": 24, "batch": 4}
+"""Enough to have something to quantise. The weights do not change the time."""
+UNET_WINDOW = 512
 
 
 def bare_rate(section, choice) -> float:
     """Of the fused graph alone, on a block with no halo."""
     threads, block = usable_cores(), np.ascontiguousarray(section[None, None, :2048, :2048])
     engine = open_engine(open_model(), OUTPUTS, [], choice, threads, torch_module)
-    engine.expect(block.shape[2:])
+    engine.expect([block.shape[2:]])
     for blocks in (2 * threads, 12 * threads):  # The first pass warms up.
         spent = seconds(list, ordered_map(engine.run, [block] * blocks, threads))
     return blocks * block.size / 1e6 / spent
-
-
-def peer_seconds(name, volume, model, sections, sample, *options) -> float:
-    """The whole command on a sample, plus its time for a section for each of the rest."""
-    if name == "monai-tuned":  # Fills the compiler's cache, in the peer's favour.
-        run_peer(name, volume, model, "--sections", 1, *options)
-    spent, each = run_peer(name, volume, model, "--sections", sample, *options)
-    return spent + statistics.median(each[1:]) * (sections - sample)
 
 
 def draw(path, rates) -> None:
@@ -81,10 +80,32 @@ def headline(folder, large, sections) -> None:
     print(f"and is {rates['score'] / rates['MONAI, tuned']:.2f} times tuned MONAI.")
 
 
+def paper_unet(folder, large, sections, model) -> None:
+    """Both are timed as whole commands on a sample, and their passes then count for the rest."""
+    model = model or macs_deploy.train(domain("vnc"), out=folder / "unet", **BRIEF_UNET).path
+    # MONAI's windows do not overlap, so the size of a section makes no difference to it.
+    write_stack(pieces := folder / "pieces.tif", real_sections(12, 1024), 12, 1024)
+    peer = peer_seconds("monai-tuned", pieces, model, 16 * sections, 5, "--window", UNET_WINDOW)
+    out, mpx = folder / "unet-run", sections * 4096**2 / 1e6
+    spent, peak = timed("score", large, "--model", model, "--roi", "0:1,:,:", "--out", out)
+    record = open_run(out).record
+    spent += record.timings["scoring_s"] * (sections - 1)
+    header(f"The paper's U-Net on {mpx:,.0f} Mpx", "Mpx/s", "× tuned MONAI", "Peak MB")
+    row("MONAI, tuned", f"{mpx / peer:.3g}", "1.00", "")
+    row(f"score, in {record.precision}", f"{mpx / spent:.3g}", f"{peer / spent:.2f}", f"{peak:.0f}")
+
+
+def training() -> None:
+    sections = load_dataset(domain("vnc"), "train").sections
+    pool = Pool([Example.labelled(s.grey, s.label) for s in sections])
+    training_rates([pool], "cpu", {"compact": 400})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--sections", type=int, default=120, help="of 4096²; 120 are 2 Gpx")
+    parser.add_argument("--unet", help="a trained U-Net, to save training one briefly")
     a = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory() as name:
@@ -92,8 +113,9 @@ def main() -> None:
         write_stack(large := folder / "large.tif", real_sections(a.sections), a.sections)
         parts = {
             "headline": lambda: headline(folder, large, a.sections),
+            "unet": lambda: paper_unet(folder, large, a.sections, a.unet),
             "commands": lambda: every_command(folder, data() / "files/isbi-stack.tif", large),
-            "training": training_rates,
+            "training": training,
         }
         for part in a.parts:
             parts[part]()

@@ -10,6 +10,7 @@ from scipy.special import expit
 from macs_deploy.core.runner import disagreement, run_image
 from macs_export.fused import Fused
 from macs_export.graphs import quantise, trace, unsigned
+from macs_export.rewrites import for_int8
 from macs_export.specialise import specialise
 from macs_serving.runtimes import onnxruntime, openvino
 from macs_serving.runtimes import torch as in_torch
@@ -95,6 +96,31 @@ def test_the_fused_graph_matches_plain_float64(network, runtime, stack, tmp_path
     assert np.abs(result["probability"] - 255 * probability).max() < 0.51
     score = ((entropy + variance / 2) / np.log(2)).clip(0, 1)
     assert np.abs(result["uncertainty"] - 255 * score).max() < 0.51
+
+
+def test_fusing_relus_for_cudnn_changes_nothing(network, stack, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    from macs_serving.runtimes.torch_cuda import fuse_relus
+
+    calls, image = [], stack[1, :64, :96]
+    monkeypatch.setattr(
+        torch, "cudnn_convolution_relu", lambda *a: calls.append(a) or torch.conv2d(*a).relu()
+    )
+    module = specialise(Fused(network, Fits.of(network, [image])), ["entropy"], "float32")
+    before = module(pixels := torch.tensor(image)[None, None])
+    fuse_relus(module)
+    torch.testing.assert_close(module(pixels), before)
+    assert len(calls) >= 10
+
+
+def test_the_rewrites_for_int8_change_nothing(network, stack, tmp_path):
+    image, outputs = stack[1, :64, :96], []
+    traced = trace(Fused(network, Fits.of(network, [image])), image)
+    for graph in traced, (rewritten := for_int8(traced)):
+        (path := tmp_path / "graph.onnx").write_bytes(graph.SerializeToString())
+        outputs.append(run_image(openvino.Runner(path, ["entropy"], 1, "cpu"), stack[2, :96, :160]))
+    assert disagreement(*outputs) < 1e-5
+    assert "ConvTranspose" not in {node.op_type for node in rewritten.graph.node}
 
 
 @given(st.floats(-60, 60, width=32))

@@ -83,7 +83,7 @@ def test_a_runner_takes_any_size_from_any_thread_and_gives_only_what_was_asked(b
 def test_an_expected_shape_changes_no_result(backend, stack):
     opened = engine_of(backend, ["entropy", "probability"])
     before = opened.run(image := stack[:1, None, :96, :160].copy())
-    opened.expect((96, 160))
+    opened.expect([(96, 160)])
     assert disagreement(opened.run(image), before) < 1e-4
 
 
@@ -107,18 +107,6 @@ def test_memory_that_holds_no_block_at_all_is_an_error():
 
     with pytest.raises(MacsError, match="Full"):
         InPieces(full, 64, 16)(np.zeros((1, 1, 1024, 1024), "u1"))
-
-
-def test_one_torch_compilation_serves_every_size(stack):
-    pytest.importorskip("cuda.bindings")
-    from macs_serving.runtimes.torch_cuda import compiled
-
-    module, graphs = torch_module(open_model(), ["entropy"], "float16"), []
-    forward = compiled(module, backend=lambda graph, _: graphs.append(graph) or graph)
-    for height, width in (96, 128), (64, 64), (160, 96):
-        pixels = torch.tensor(stack[:1, None, :height, :width])
-        assert torch.equal(forward(pixels)["entropy"], module(pixels)["entropy"])
-    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ from helpers import cli, score
 from macs_deploy import MacsError
 from macs_deploy.core.model import GRAPHS, SHIPPED, open_model
 from macs_export import parity
-from macs_training import fit
+from macs_training import fit, steps
 from macs_training.augment import Augmentation, augment
 from macs_training.crops import Batches, Example, Pool
 from macs_training.losses import distillation_loss, segmentation_loss
 from macs_training.networks import build
+from macs_training.recipe import Recipe
 
 
 def test_the_loss_is_bce_plus_dice_plus_focal_over_judged_pixels():
@@ -80,14 +81,14 @@ def test_interrupted_training_ends_as_an_unbroken_run(dataset, monkeypatch):
 
 @pytest.mark.parametrize("mixed", [False, True])
 def test_the_best_checkpoint_is_kept(mixed, stack, monkeypatch):
-    monkeypatch.setattr(fit, "_mixed_precision", lambda device: mixed)
+    monkeypatch.setattr(steps, "mixed_precision", lambda device: mixed)
     network, seen = build("compact", 4), []
 
     def validate(network):
         seen.append(network.head.bias.detach().clone())
         return [0.1, 0.9, 0.5][len(seen) - 1]
 
-    pools, recipe = [Pool([Example.soft(stack[0], stack[0])])], fit.Recipe(3, batch=1, crop_px=32)
+    pools, recipe = [Pool([Example.soft(stack[0], stack[0])])], Recipe(3, batch=1, crop_px=32)
     assert fit.fit(network, pools, recipe, torch.device("cpu"), validate=validate) == 0.9
     assert torch.equal(network.head.bias, seen[1]) and not torch.equal(seen[1], seen[2])
 

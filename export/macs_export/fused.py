@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from macs_deploy.core.runner import (
@@ -19,6 +19,8 @@ from macs_training.descriptors import DescriptorHead
 from macs_training.laplace import LaplaceHead, entropy
 from macs_training.networks import Network
 from macs_training.weights import Fits
+
+fx.wrap("entropy")  # It asks for its input's device, which tracing cannot know.
 
 
 def to_bytes(unit: Tensor, shuffle: int) -> Tensor:

@@ -15,6 +15,7 @@ from torch import nn
 
 from macs_deploy.core.runner import PIXELS
 from macs_deploy.core.types import Array, Bytes
+from macs_export.rewrites import for_int8
 
 # Newer versions of either are refused by ONNX Runtime.
 OPSET = 19
@@ -52,7 +53,7 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
     from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters, OverflowFix
 
     logging.getLogger("nncf").setLevel(logging.ERROR)
-    floats, after = [], set[str]()
+    graph, floats, after = for_int8(graph), [], set[str]()
     for node in graph.graph.node:
         is_head = any(name in node.name for name in ("/head", "/laplace", "/descriptor"))
         if is_head or after.intersection(node.input):

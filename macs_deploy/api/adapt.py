@@ -12,8 +12,9 @@ from macs_deploy.api.weigh import Sources, open_sources, weigh
 from macs_deploy.core.model import Manifest, Model, PathLike, open_model
 from macs_deploy.core.staging import Stage, job_key
 from macs_deploy.core.volumes import VolumeLike
-from macs_training.fit import Recipe, pick_device
+from macs_training.fit import pick_device
 from macs_training.networks import resolve_width
+from macs_training.recipe import Recipe
 
 
 def adapt(

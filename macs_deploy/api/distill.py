@@ -22,9 +22,10 @@ from macs_export.fused import Fused
 from macs_serving.runtimes.engine import Choice, open_engine, open_runner
 from macs_training import distil
 from macs_training.crops import Pool
-from macs_training.fit import Recipe, fit, pick_device
+from macs_training.fit import fit, pick_device
 from macs_training.losses import distillation_loss
 from macs_training.networks import Network, build, resolve_width
+from macs_training.recipe import Recipe
 from macs_training.weights import load_weights
 from macs_training.windows import sample_windows, window_dice
 

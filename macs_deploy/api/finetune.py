@@ -50,7 +50,7 @@ def finetune(
     last = given[0]
     parent = last.record.model.open() if model is None else open_model(model)
     require(
-        model is not None or parent.hash == last.record.model.hash,
+        model is not None or parent.is_or_was(last.record.model.hash),
         f"{parent.path} has changed since it scored {last.path}. To use it anyway, give --model.",
     )
     network, _ = load_weights(parent)

@@ -8,6 +8,7 @@ from macs_deploy.core.errors import needs_extra, require
 from macs_deploy.core.model import Model
 from macs_deploy.core.progress import log
 from macs_deploy.core.volumes import Volume, VolumeLike
+from macs_serving.helpers import Helped
 from macs_serving.pipeline import Workers
 from macs_serving.plan import Options, Plan, lay_out
 from macs_serving.runtimes.engine import open_runner
@@ -28,7 +29,7 @@ def torch_module(model: Model, outputs: Sequence[str], precision: str) -> Any:
 @contextmanager
 def open_workers(options: Options) -> Iterator[Workers]:
     if options.cluster is None:
-        yield Workers()
+        yield Helped()
         return
     with needs_extra("cluster"):
         from macs_serving.cluster.pool import open_cluster

@@ -67,7 +67,8 @@ def select(
     check_settings(settings)
     scorer = first.model.open() if model is None else open_model(model)
     require(
-        scorer.hash == first.model.hash, f"{scorer.path} is not the model that gave these scores."
+        scorer.is_or_was(first.model.hash),
+        f"{scorer.path} is not the model that gave these scores.",
     )
     earlier = with_earlier_rounds(
         [*as_list(exclude), *(sources[0].path / n for n in usual.exclude)]

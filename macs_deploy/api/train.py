@@ -15,12 +15,15 @@ from macs_deploy.core.model import Manifest, Model, PathLike, TrainingData
 from macs_deploy.core.staging import Stage, job_key
 from macs_training.crops import Example, Pool
 from macs_training.datasets import Section, load_train_and_val
-from macs_training.fit import Recipe, fit, pick_device
+from macs_training.fit import fit, pick_device
 from macs_training.networks import Network, build, resolve_width
+from macs_training.recipe import Recipe
 from macs_training.windows import sample_windows, window_dice
 
 ZOOM = 1.5
 """Crops are scaled by up to this either way, which sets the range of pixel sizes a model takes."""
+CROPS_PER_WINDOW = 128
+"""One validation window for so many training crops keeps validation to a tenth of a short run."""
 
 
 def train(
@@ -68,7 +71,8 @@ def train(
     ]
 
     def make(stage: Stage) -> Manifest:
-        windows = [sample_windows([pool], PARITY_WINDOWS) for pool in held_out]
+        count = min(max(steps * batch // CROPS_PER_WINDOW, 4), PARITY_WINDOWS)
+        windows = [sample_windows([pool], count) for pool in held_out]
 
         def validate(network: Network) -> float:
             return statistics.mean(window_dice(network, domain) for domain in windows)

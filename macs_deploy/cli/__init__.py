@@ -1,5 +1,6 @@
 """The command line. A command parses its arguments, calls one API function and prints."""
 
+import gc
 import json
 import logging
 import sys
@@ -46,3 +47,5 @@ def main() -> None:
         if as_json:
             print(json.dumps({"error": str(error)}))
         sys.exit(USER_ERROR)
+    finally:
+        gc.freeze()  # Or exiting walks through every object of every library, several times.

@@ -53,10 +53,16 @@ class Parity(BaseModel):
     """One precision's graph against PyTorch float32."""
 
     tolerance: float
-    """The largest `disagreement` that a runtime may show, in the self-test or a spot check."""
+    """The largest `disagreement` that a runtime may show in a spot check."""
     spearman: float
     dice_difference: float
     patches: int
+    self_test_error: float = 0.0
+    """What rounding to int8 itself does to the self-test, on a sound runtime."""
+
+    @property
+    def self_test_tolerance(self) -> float:
+        return self.tolerance + self.self_test_error
 
 
 class TrainingData(BaseModel):
@@ -125,6 +131,8 @@ class Manifest(Versioned):
     job: str = ""
     files: dict[str, str] = {}
     """Name → SHA-256."""
+    earlier_hashes: list[str] = []
+    """The model's hash before each rebuilding of its graphs. The weights were the same."""
 
     def resampling(self, pixel_size_nm: float | None) -> float:
         """How many of a volume's pixels to take as one, for it to fall in the model's range."""
@@ -150,6 +158,9 @@ class Model:
     @property
     def hash(self) -> str:
         return _digest(json.dumps(self.manifest.files, sort_keys=True).encode())
+
+    def is_or_was(self, hash: str) -> bool:
+        return hash in (self.hash, *self.manifest.earlier_hashes)
 
     def file(self, name: str) -> Path:
         """The path of one of the model's files, after checking that it is intact."""
@@ -184,7 +195,10 @@ def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
 def seal(folder: Path, manifest: Manifest) -> Model:
     """Write the manifest, with the digest of every graph and array file in the folder."""
     paths = sorted(p for p in folder.iterdir() if p.suffix in (".onnx", ".safetensors"))
-    manifest.files = {path.name: _digest(path.read_bytes()) for path in paths}
+    files = {path.name: _digest(path.read_bytes()) for path in paths}
+    if manifest.files and manifest.files != files:
+        manifest.earlier_hashes.append(Model(folder, manifest).hash)
+    manifest.files = files
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return Model(folder, manifest)
 

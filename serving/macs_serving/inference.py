@@ -1,6 +1,7 @@
 """One piece of one section through the graph, and the result back in the volume's own pixels."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from macs_deploy.core.types import Array, Bytes, Mask, Triple
 from macs_serving.plan import Plan
 
 LONG_JOB_BLOCKS = 16
+MOST_SHAPES = 4
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,19 @@ def _image_shape(plan: Plan, read: Box) -> tuple[int, int]:
     return height, width
 
 
-def usual_image_shape(plan: Plan, block: Triple) -> tuple[int, int] | None:
-    """What the graph sees most often in a long job. Neither a region nor a shard changes it."""
-    if plan.volume.box.size < LONG_JOB_BLOCKS * math.prod(block[1:]) or plan.model.manifest.tile_px:
-        return None
-    # A block with whole neighbours on both sides, along each axis that has one.
-    y, x = (n * (size > 2 * n) for n, size in zip(block[1:], plan.volume.shape[1:], strict=True))
-    return _image_shape(plan, plan.with_halo(Box.at((0, y, x), block) & plan.volume.box))
+def usual_image_shapes(plan: Plan, block: Triple) -> list[tuple[int, int]]:
+    """What the graph sees most in a long job. Neither a region nor a shard changes that."""
+    if plan.model.manifest.tile_px:
+        return []
+    depth, height, width = plan.volume.shape
+    column, row = Box.of((1, height, 1)).split(block), Box.of((1, 1, width)).split(block)
+    heights = Counter(_image_shape(plan, plan.with_halo(box))[0] for box in column)
+    widths = Counter(_image_shape(plan, plan.with_halo(box))[1] for box in row)
+    pixels = Counter(
+        {(h, w): depth * m * h * n * w for h, m in heights.items() for w, n in widths.items()}
+    )
+    worthwhile = LONG_JOB_BLOCKS * (plan.model.manifest.block_px) ** 2
+    return [shape for shape, px in pixels.most_common(MOST_SHAPES) if px >= worthwhile]
 
 
 def predict_box(plan: Plan, box: Box) -> Bytes:

@@ -16,7 +16,7 @@ from macs_deploy.core.progress import log, progress
 from macs_deploy.core.threads import ordered_map
 from macs_deploy.core.types import Array, Triple
 from macs_serving.checkpoint import Checkpoint
-from macs_serving.inference import Inferred, infer, usual_image_shape
+from macs_serving.inference import Inferred, infer, usual_image_shapes
 from macs_serving.plan import BLOCK_BYTES, Plan
 
 CHECKPOINT_SECONDS = 5.0
@@ -67,8 +67,7 @@ class Workers:
                 store(result.box, [reduce(result) for reduce in work.reducers])
             return tile[0].size
 
-        if shape := usual_image_shape(plan, work.block):
-            plan.engine.expect(shape)
+        plan.engine.expect(usual_image_shapes(plan, work.block))
         largest = Box.of(work.block).grow(plan.halo_px) & plan.volume.box
         fitting = BLOCK_BYTES // (largest.size * plan.volume.dtype.itemsize)
         ahead = max(1, min(2 * plan.threads, fitting))

@@ -17,13 +17,16 @@ from macs_deploy.core.tissue import REACH_PX, SQUARE_PX
 from macs_deploy.core.types import Triple
 from macs_deploy.core.volumes import Volume, VolumeLike, open_volume, pixel_size_nm
 from macs_serving.mask import JobMask
-from macs_serving.runtimes.catalogue import block_px, check_names
+from macs_serving.runtimes.catalogue import LARGE_BLOCK_PX, check_names, gpu_block_px, shares_blocks
 from macs_serving.runtimes.engine import Choice, Engine, LoadModule, open_engine
 
 BLOCK_BYTES = 192 << 20
 """The most that one block may hold, with its halo, when it follows a file's deep chunks."""
 MIN_BLOCK_PX = 512
+USUAL_BLOCK_PX = 4096
+"""The longest side, unless the user asks for more."""
 MAX_BLOCK_PX = 8192
+MANY_SECTIONS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,15 +112,37 @@ class Plan:
         )
 
     def with_halo(self, box: Box) -> Box:
-        return box.snap(self.grid_px).grow(self.halo_px) & self.volume.box
+        """The first of several blocks gets its neighbours' size, so that few sizes occur."""
+        grown = box.snap(self.grid_px).grow(self.halo_px)
+        y, x = (
+            range(len(axis)) if inner.start == 0 and 2 * len(inner) < length else axis
+            for axis, inner, length in zip(
+                grown.axes[1:], box.axes[1:], self.volume.shape[1:], strict=True
+            )
+        )
+        return Box(box.z, y, x) & self.volume.box
+
+    def _largest_block(self) -> tuple[int, int]:
+        if self.block_px:
+            return self.block_px, self.block_px
+        form, choice = self.model.manifest, self.choice
+        side = form.block_px
+        if choice.device.startswith("cuda"):
+            side = gpu_block_px(form)
+        elif shares_blocks(form, choice.runtime, choice.precision, self.threads):
+            side = LARGE_BLOCK_PX
+        # The memory that deep chunks would take can go to whole rows, which need no side halos.
+        roomy = side == form.block_px and self.volume.chunks[0] == 1
+        side = min(int(side * self.feed.factor), USUAL_BLOCK_PX)
+        depth, _, width = self.volume.shape
+        fits = side < width <= 2 * side <= USUAL_BLOCK_PX
+        return side, 2 * side if roomy and fits and depth >= MANY_SECTIONS else side
 
     def block_shape(self, multiple_px: int) -> Triple:
         """As large as the model allows; as deep as the file's chunks, and then as large as fits."""
         step = math.lcm(self.grid_px, multiple_px)
         depth, *sizes = self.volume.chunks[0], *self.volume.shape[1:]
-        usual = block_px(self.model.manifest, self.choice.device)
-        side = self.block_px or min(int(usual * self.feed.factor), 4096)
-        height = width = round_up(side, step)
+        height, width = (round_up(side, step) for side in self._largest_block())
 
         def section_bytes() -> int:
             spans = (

@@ -40,21 +40,20 @@ def augment(grey: Tensor, limits: Augmentation, generator: torch.Generator) -> T
     # One blurred copy serves both ways: moving towards it blurs, moving away sharpens.
     towards = torch.where(draw(0, 1) < 0.5, draw(1, 1, 0.6), -draw(0, limits.sharpen, 0.6))
     x = torch.lerp(x, _blur(x, draw(0.3, 1) * limits.blur_px), towards)
-    x = x + draw(-limits.curve, limits.curve) * x.clamp(-2.5, 2.5).square()
-    stain = F.interpolate(noise(5, 5), size, mode="bilinear")
-    x = x + draw(0, limits.stain) * stain
+    x.addcmul_(x.clamp(-2.5, 2.5).square_(), draw(-limits.curve, limits.curve))
+    x += F.interpolate(noise(5, 5) * draw(0, limits.stain), size, mode="bilinear")
 
     white = noise(*size)
     grain = _blur(white.flip(2, 3), draw(0.3, 1) * limits.grain_px)
-    x = x + draw(0, limits.noise, 0.7) * white
-    x = x + draw(0, 0.7 * limits.noise, 0.7) * grain / _moments(grain)[1]
+    x.addcmul_(white, draw(0, limits.noise, 0.7))
+    x.addcmul_(grain, draw(0, 0.7 * limits.noise, 0.7) / _moments(grain)[1])
 
     # A real noisy volume is normalised with its noise, so the crop's own moments come back.
     new_mean, new_std = _moments(x)
-    x = (x - new_mean) * (std + 0.3) / (new_std + 0.3) + mean
-    x = x * draw(-limits.contrast, limits.contrast).exp()
-    x = x + draw(-limits.brightness, limits.brightness)
-    return (x * GREY_STD + GREY_MEAN).clamp(0, 255)
+    contrast = draw(-limits.contrast, limits.contrast).exp() * GREY_STD
+    gain = contrast * (std + 0.3) / (new_std + 0.3)
+    level = GREY_MEAN + mean * contrast + draw(-limits.brightness, limits.brightness) * GREY_STD
+    return x.sub_(new_mean).mul_(gain).add_(level).clamp_(0, 255)
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:

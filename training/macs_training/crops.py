@@ -7,13 +7,15 @@ from typing import Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from macs_deploy.core.types import GREY_MEAN, NOT_JUDGED, Bytes
+from macs_deploy.core.types import GREY_MEAN, NOT_JUDGED, Array, Bytes
 
 PADDING_CHANCE = 0.03
+OUTSIDE = np.array([GREY_MEAN, 0, 0], np.float32)[:, None, None]
+"""The grey, target and judged of what lies beyond an image."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Batches(Dataset[Tensor]):
         rng = np.random.default_rng([self.seed, step])
         first = step * self.size
         crops = [self._crop((first + i) % len(self.pools), rng) for i in range(self.size)]
-        return torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2)
+        return torch.from_numpy(np.stack(crops))
 
     def _crop(self, index: int, rng: np.random.Generator) -> Bytes:
         pool, side = self.pools[index], self.side_px
@@ -72,25 +74,22 @@ class Batches(Dataset[Tensor]):
         centre = rng.integers(margin, size - margin + 1)
         left, top = corner = np.maximum(centre - reach, 0)
         window = np.s_[top : centre[1] + reach, left : centre[0] + reach]
-        layers = [
-            Image.fromarray(a[window]) for a in (example.grey, example.target, example.judged)
-        ]
-        shift = centre - corner - matrix.sum(1) * side / 2
-        crop = np.array(
-            Image.merge("RGB", layers).transform(
-                (side, side),
-                Image.Transform.AFFINE,
-                np.column_stack([matrix, shift]).ravel().tolist(),
-                Image.Resampling.BILINEAR,
-                fillcolor=(int(GREY_MEAN), 0, 0),
-            )
-        )
-        if (
-            rng.random() < PADDING_CHANCE
-        ):  # Teaches that an aligned section's border is no membrane.
-            np.rot90(crop, int(rng.integers(4)))[: rng.integers(side // 2)] = (
-                rng.choice([0, 255]),
-                0,
-                255,
-            )
+        layers = np.stack([a[window] for a in (example.grey, example.target, example.judged)])
+        crop = _resampled(layers, matrix, centre - corner, side)
+        # This teaches that an aligned section's border is no membrane.
+        if rng.random() < PADDING_CHANCE:
+            border = np.rot90(crop.T, int(rng.integers(4)))[: rng.integers(side // 2)]
+            border[:] = rng.choice([0, 255]), 0, 255
         return crop
+
+
+def _resampled(layers: Bytes, matrix: Array, centre: Array, side: int) -> Bytes:
+    """The square whose point (x, y), counted from its middle, lies at centre + matrix (x, y)."""
+    scale = 2 / np.array(layers.shape[:0:-1])
+    steps = (matrix * scale[:, None])[..., None] * (np.arange(side) - (side - 1) / 2)
+    steps[:, 0] += (centre * scale - 1)[:, None]
+    across, down = steps.astype(np.float32).swapaxes(0, 1)
+    grid = np.stack([*(across[:, None, :] + down[:, :, None])], axis=-1)
+    image = torch.from_numpy(layers - OUTSIDE)[None]
+    values = F.grid_sample(image, torch.from_numpy(grid)[None], align_corners=False)[0].numpy()
+    return np.asarray(values + (OUTSIDE + 0.5), np.uint8)

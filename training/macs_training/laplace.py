@@ -52,6 +52,8 @@ def entropy(logits: Tensor) -> Tensor:
     A polynomial stands in for the logarithm, so that runtimes fuse it all into one pass.
     """
     magnitude = logits.abs()
+    if logits.is_cuda:  # PyTorch fuses nothing there, and its logarithm is as quick as a product.
+        return torch.addcmul(F.softplus(below := -magnitude), below.sigmoid(), magnitude)
     q = (-magnitude).sigmoid()
     series = q * _LOG_SERIES[0]
     for coefficient in _LOG_SERIES[1:-1]:

@@ -9,9 +9,10 @@ import torch
 from macs_deploy.core.types import Bytes
 from macs_training.crops import Example, Pool
 from macs_training.distil import STUDENT_AUGMENTATION
-from macs_training.fit import Recipe, fit
+from macs_training.fit import fit
 from macs_training.members import Member
 from macs_training.networks import Network
+from macs_training.recipe import Recipe
 from macs_training.windows import window_dice
 
 STEPS = 700

@@ -16,7 +16,8 @@ from macs_deploy.core.errors import MacsError, require
 from macs_deploy.core.progress import log
 from macs_deploy.core.threads import ordered_map
 from macs_serving.cluster.connection import connected
-from macs_serving.cluster.worker import Job, Worker
+from macs_serving.cluster.worker import Worker
+from macs_serving.job import Job, in_tasks
 from macs_serving.pipeline import Store, Work, Workers
 from macs_serving.plan import Options, Plan
 from macs_serving.runtimes.catalogue import check_names
@@ -143,16 +144,4 @@ class Cluster(Workers):
             raise answer
 
         task_px = max(4, 2 * plan.threads) * math.prod(work.block[1:])
-        return ordered_map(run, _tasks(blocks, task_px), TASKS_PER_WORKER * len(self._workers))
-
-
-def _tasks(blocks: Iterable[Box], task_px: int) -> Iterator[list[Box]]:
-    """Neighbouring blocks go together, since they share chunks and their section's levels."""
-    task, pixels = [], 0
-    for block in blocks:
-        task.append(block)
-        if (pixels := pixels + block.size) >= task_px:
-            yield task
-            task, pixels = [], 0
-    if task:
-        yield task
+        return ordered_map(run, in_tasks(blocks, task_px), TASKS_PER_WORKER * len(self._workers))

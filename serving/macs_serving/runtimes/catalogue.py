@@ -9,7 +9,9 @@ from functools import cache
 from macs_deploy.core.errors import require, require_choice
 from macs_deploy.core.model import SYMMETRIC_INT8, Manifest
 
-LONG_JOB_PX = 4 * 10**9
+LONG_JOB_PX = 2 * 10**9
+"""For the default network. A costlier one repays a slow start sooner."""
+LARGE_BLOCK_PX = 2048
 NO_GPU = (
     "No NVIDIA GPU is visible. Check that nvidia-smi lists one and that CUDA_VISIBLE_DEVICES does "
     "not hide it; in Docker, pass --gpus all. To use the CPU, leave out --runtime and --device."
@@ -59,9 +61,24 @@ def gpu_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def block_px(form: Manifest, device: str) -> int:
+def is_wide(form: Manifest) -> bool:
+    """Like the paper's U-Net: a thread's share of memory holds a block that is half halo."""
+    return form.block_px <= 512 and not form.members and (form.width or 0) <= 64
+
+
+def shares_blocks(form: Manifest, runtime: str, precision: str, threads: int) -> bool:
+    """Do all threads work on one large block, and not each on a small one?"""
+    return is_wide(form) and (runtime, precision) == ("openvino", "int8") and threads > 1
+
+
+def gpu_block_px(form: Manifest) -> int:
     """A GPU has the memory for larger blocks, which waste less on halos and on Python."""
-    return form.block_px * (2 if device.startswith("cuda") else 1)
+    return LARGE_BLOCK_PX if is_wide(form) else 2 * form.block_px
+
+
+def cost(form: Manifest) -> float:
+    """Roughly, of a pixel beside the default network's: wider networks have smaller blocks."""
+    return (LARGE_BLOCK_PX / form.block_px) ** 3
 
 
 def check_names(runtime: str, device: str) -> list[Backend]:
@@ -80,7 +97,7 @@ def check_names(runtime: str, device: str) -> list[Backend]:
     return fitting
 
 
-def candidates(runtime: str, device: str, volume_px: int) -> list[Backend]:
+def candidates(runtime: str, device: str, volume_px: float) -> list[Backend]:
     """The backends to try on this machine, in order."""
     fitting = check_names(runtime, device)
     if runtime == "auto" and device in ("auto", "cpu"):

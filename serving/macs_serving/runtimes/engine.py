@@ -15,7 +15,7 @@ from macs_deploy.core.model import PRECISIONS, SELF_TEST, Model
 from macs_deploy.core.progress import log
 from macs_deploy.core.runner import PIXELS, UNCHECKED, Runner, disagreement, on_tiles, run_image
 from macs_deploy.core.types import Array, Bytes
-from macs_serving.runtimes.catalogue import Backend, candidates
+from macs_serving.runtimes.catalogue import Backend, candidates, cost, shares_blocks
 from macs_serving.runtimes.pieces import InPieces
 
 SPOT_CHECK_WINDOWS = 8
@@ -47,8 +47,8 @@ class Choice:
 class Engine:
     run: Runner
     choice: Choice
-    expect: Callable[[tuple[int, int]], None]
-    """Tells the runtime the height and width that most images will have."""
+    expect: Callable[[Sequence[tuple[int, int]]], None]
+    """Tells the runtime the heights and widths that most images will have."""
 
 
 def open_runner(graph: Path, outputs: Sequence[str], threads: int) -> Runner:
@@ -91,6 +91,8 @@ def open_engine(
                     runner = adapter(load_module(model, outputs, precision), threads, device)
                 elif name == "tensorrt":
                     runner = adapter(graph, outputs, threads, device, form)
+                elif shares_blocks(form, name, precision, threads):
+                    runner = adapter(graph, outputs, threads, device, streams=1)
                 else:
                     runner = adapter(graph, outputs, threads, device)
             _in_use[key] = runner
@@ -108,25 +110,28 @@ def open_engine(
         try:
             with explained(f"Cannot run {tried}"):
                 run = whole(runner := start(backend, device, precision, threads))
-                checks = {"the model's self-test": (_maps(run, [test]), expected)}
+                errors = [disagreement(_maps(run, [test]), expected)]
                 if precision != "float32" and tissue:
                     # The CPU is the reference for a GPU too, which saves building a second engine.
                     cpu = backend if device == "cpu" else candidates("openvino", "cpu", 0)[0]
                     exact = whole(start(cpu, "cpu", "float32", 1))
-                    checks["a spot check on this volume"] = _maps(run, sample), _maps(exact, sample)
-            tolerance = form.parity[backend.graph(precision)].tolerance
-            for check, (result, truth) in checks.items():
-                error = disagreement(result, truth)
+                    errors.append(disagreement(_maps(run, sample), _maps(exact, sample)))
+            parity = form.parity[backend.graph(precision)]
+            checks = {
+                "the model's self-test": parity.self_test_tolerance,
+                "a spot check on this volume": parity.tolerance,
+            }
+            for (check, tolerance), error in zip(checks.items(), errors, strict=False):
                 require(
                     error <= tolerance,
-                    f"{tried} fails {check}: error {error:.3g}, allowed {tolerance}.",
+                    f"{tried} fails {check}: error {error:.3g}, allowed {tolerance:.3g}.",
                 )
         except MacsError as failure:
             failures.append(str(failure))
         else:
             for reason in dict.fromkeys(failures):
                 log.info("Passed over: %s", reason)
-            return Engine(run, tried, getattr(runner, "expect", lambda shape: None))
+            return Engine(run, tried, getattr(runner, "expect", lambda sizes: None))
     raise MacsError("\n".join(dict.fromkeys(failures)))
 
 
@@ -136,7 +141,7 @@ def _adapter(runtime: str) -> Any:
 
 def _attempts(model: Model, choice: Choice, volume_px: int) -> list[tuple[Backend, str]]:
     require_choice("--precision", choice.precision, ("auto", *PRECISIONS))
-    backends = candidates(choice.runtime, choice.device, volume_px)
+    backends = candidates(choice.runtime, choice.device, volume_px * cost(model.manifest))
     able = [(b, p) for b in backends for p in b.precisions if choice.precision in ("auto", p)]
     first = backends[0]
     require(

@@ -7,9 +7,9 @@ out. A lane that gets the same shape again replays it as a CUDA graph, in a sing
 
 import math
 import queue
-import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,8 +19,11 @@ from macs_serving.runtimes.cuda import Buffer, Gpu, Stream
 
 LANES = 3
 
-_setting_up = threading.Lock()
-"""Allocating and compiling may wait for the whole GPU, which would void another lane's capture."""
+T = TypeVar("T")
+
+_driver = ThreadPoolExecutor(1)
+"""One thread gives every program its orders. Allocating may wait for the whole GPU, which would
+void another thread's capture, and PyTorch plans each convolution anew for each thread."""
 
 
 class Layout(NamedTuple):
@@ -50,7 +53,7 @@ class Program(Protocol):
 class _Lane:
     def __init__(self, gpu: Gpu, open_program: Callable[[Stream], Program]) -> None:
         self._gpu, self._stream = gpu, Stream(gpu)
-        self._program = open_program(self._stream)
+        self._program = self._order(open_program, self._stream)
         self._buffers: dict[str, Buffer] = {}
         self._layouts: dict[str, Layout] = {}
         self._shape: tuple[int, ...] | None = None
@@ -61,15 +64,19 @@ class _Lane:
         # Forgotten until this call succeeds, so that a failure leaves nothing half set up in use.
         known, self._shape = self._shape == pixels.shape, None
         try:
-            if known:
-                if self._replay is None:
-                    with _setting_up:
-                        self._replay = self._program.capture()
-                self._compute(pixels, self._replay)
+            if not known:
+                self._order(self._reshape, pixels.shape)
+            elif self._replay is None:
+                self._replay = self._order(self._program.capture)
+            self._host(PIXELS)[:] = pixels
+            self._stream.upload(self._buffers[PIXELS], pixels.size)
+            if self._replay:
+                self._replay()
             else:
-                with _setting_up:
-                    self._reshape(pixels.shape)
-                    self._compute(pixels, self._program.enqueue)
+                self._order(self._program.enqueue)
+            for name, layout in self._layouts.items():
+                if name != PIXELS:
+                    self._stream.download(self._buffers[name], layout.size)
         finally:
             self._stream.wait()
         self._shape = pixels.shape
@@ -84,13 +91,12 @@ class _Lane:
                 self._buffers[name] = Buffer(self._gpu, layout.size)
         self._program.bind({name: buffer.address for name, buffer in self._buffers.items()})
 
-    def _compute(self, pixels: Bytes, launch: Callable[[], None]) -> None:
-        self._host(PIXELS)[:] = pixels
-        self._stream.upload(self._buffers[PIXELS], pixels.size)
-        launch()
-        for name, layout in self._layouts.items():
-            if name != PIXELS:
-                self._stream.download(self._buffers[name], layout.size)
+    def _order(self, function: Callable[..., T], *arguments: Any) -> T:
+        def call() -> T:
+            self._gpu.use()
+            return function(*arguments)
+
+        return _driver.submit(call).result()
 
     def _host(self, name: str) -> Array:
         layout = self._layouts[name]
@@ -103,9 +109,8 @@ class Feeder:
     def __init__(self, gpu: Gpu, open_program: Callable[[Stream], Program], threads: int) -> None:
         gpu.use()
         self._idle: queue.LifoQueue[_Lane] = queue.LifoQueue()
-        with _setting_up:
-            for _ in range(min(LANES, threads)):
-                self._idle.put(_Lane(gpu, open_program))
+        for _ in range(min(LANES, threads)):
+            self._idle.put(_Lane(gpu, open_program))
 
     def __call__(self, pixels: Bytes) -> dict[str, Array]:
         lane = self._idle.get()

@@ -24,7 +24,7 @@ from macs_deploy.core.progress import log
 from macs_deploy.core.runner import PIXELS
 from macs_deploy.core.staging import job_key
 from macs_deploy.core.tissue import REACH_PX
-from macs_serving.runtimes.catalogue import block_px
+from macs_serving.runtimes.catalogue import gpu_block_px
 from macs_serving.runtimes.pieces import TooLarge
 
 DIGEST_BYTES = 32
@@ -42,7 +42,7 @@ def profiles(form: Manifest) -> list[Profile]:
     """The first holds a whole block with its halo; the rest are for a GPU with less memory."""
     if form.tile_px:
         return [Profile(form.tile_px, form.tile_px)]
-    block, margin = block_px(form, "cuda"), 2 * round_up(form.halo_px + REACH_PX, form.stride_px)
+    block, margin = gpu_block_px(form), 2 * round_up(form.halo_px + REACH_PX, form.stride_px)
     sides = (round_up(block >> n, form.stride_px) + margin for n in range(3))
     return [Profile((form.stride_px,) * 2, (side, side)) for side in sides]
 

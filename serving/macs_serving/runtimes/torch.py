@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from macs_deploy.core.runner import Runner as Run
 from macs_deploy.core.types import Array, Bytes
@@ -12,9 +12,7 @@ from macs_serving.runtimes.pieces import TooLarge
 
 
 class Runner:
-    """On CUDA it is compiled. Elsewhere it is eager, which needs no C++ compiler."""
-
-    def __init__(self, module: nn.Module, threads: int, device: str) -> None:
+    def __init__(self, module: fx.GraphModule, threads: int, device: str) -> None:
         self._device = device
         module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._run: Run = partial(_eager, module, device)

@@ -1,4 +1,7 @@
-"""A compiled PyTorch module as a program of the CUDA feeder."""
+"""A PyTorch module as a program of the CUDA feeder.
+
+It is not compiled: `torch.compile` takes longer than a job of tens of gigapixels does.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from macs_deploy.core.runner import PIXELS
 from macs_serving.runtimes.cuda import Gpu, Stream
@@ -16,22 +19,43 @@ from macs_serving.runtimes.feeder import Feeder, Layout
 Forward = Callable[[Tensor], dict[str, Tensor]]
 
 
-def compiled(module: nn.Module, **options: Any) -> Forward:
-    """One compilation serves every height and width."""
-    forward = torch.compile(module, fullgraph=True, **options)
+class _ConvRelu(nn.Module):
+    """cuDNN adds the bias and clips as it writes, which saves two passes over the result."""
 
-    def run(pixels: Tensor) -> dict[str, Tensor]:
-        torch._dynamo.maybe_mark_dynamic(pixels, [2, 3])
-        outputs: dict[str, Tensor] = forward(pixels)
-        return outputs
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.conv = conv
 
-    return run
+    def forward(self, x: Tensor) -> Tensor:
+        c = self.conv
+        assert not isinstance(c.padding, str)
+        return torch.cudnn_convolution_relu(
+            x, c.weight, c.bias, c.stride, c.padding, c.dilation, c.groups
+        )
 
 
-def open_feeder(module: nn.Module, index: int, threads: int) -> Feeder:
+def fuse_relus(module: fx.GraphModule) -> None:
+    layers = dict(module.named_modules())
+    for node in list(module.graph.find_nodes(op="call_module")):
+        layer, (user, *others) = layers[str(node.target)], node.users
+        if (
+            isinstance(layer, nn.Conv2d)
+            and not others
+            and isinstance(layers.get(user.target), nn.ReLU)
+        ):
+            module.set_submodule(str(node.target), _ConvRelu(layer))
+            module.set_submodule(str(user.target), nn.Identity())
+
+
+def open_feeder(module: fx.GraphModule, index: int, threads: int) -> Feeder:
     torch.backends.cudnn.allow_tf32 = False  # It would round the float32 head.
+    fuse_relus(module)
     torch.cuda.synchronize(index)  # The lanes' streams would not wait for the weights to arrive.
-    return Feeder(Gpu(index), partial(_Program, compiled(module), index), threads)
+    return Feeder(
+        Gpu(index),
+        partial(_Program, module, index),
+        threads,
+    )
 
 
 class _Program:
@@ -39,6 +63,8 @@ class _Program:
         self._forward, self._device = forward, torch.device("cuda", index)
         self._stream = torch.cuda.ExternalStream(stream.handle, self._device)
         self._known: dict[tuple[int, ...], dict[str, Layout]] = {}
+        self._graphs: dict[object, torch.cuda.CUDAGraph] = {}
+        self._pool = torch.cuda.graph_pool_handle()
 
     def reshape(self, shape: tuple[int, ...]) -> dict[str, Layout]:
         if shape not in self._known:
@@ -65,13 +91,20 @@ class _Program:
                 self._tensors[name].copy_(value)
 
     def capture(self) -> Callable[[], None]:
-        # PyTorch's own capture, because its allocator has to set the graph's memory aside.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            self.enqueue()
-
-        def launch() -> None:
+        """Each graph is kept, since a section's blocks come round in the same few shapes."""
+        key = self._layouts[PIXELS].shape, *(t.data_ptr() for t in self._tensors.values())
+        if key not in self._graphs:
+            # PyTorch's own capture, because its allocator has to set the graph's memory aside.
+            graph = torch.cuda.CUDAGraph()
             with torch.cuda.stream(self._stream):
-                graph.replay()
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    self.enqueue()
+                finally:
+                    graph.capture_end()
+            self._graphs[key] = graph
+        return partial(self._replay, self._graphs[key])
 
-        return launch
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        with torch.cuda.stream(self._stream):
+            graph.replay()

@@ -1,0 +1,110 @@
+"""Helper processes, which a job hires when it has a GPU or many cores."""
+
+import gc
+import os
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tifffile
+
+from helpers import cells, predict, score
+from macs_deploy import MacsError
+from macs_serving import channel, helpers, scores
+from macs_serving.runtimes import openvino
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Only Linux has helpers.")
+JOB = {"block": 128, "threads": 2, "device": "cpu"}
+
+
+@pytest.fixture
+def hiring(monkeypatch):
+    def hire():
+        monkeypatch.setattr(helpers, "LEAST_PX", 0)
+        monkeypatch.setattr(helpers, "LEAST_THREADS", {"cpu": 2, "cuda": 2})
+
+    yield hire
+    gc.collect()
+
+
+def running():
+    children = psutil.Process().children()
+    return [p for p in children if p.status() != "zombie" and helpers.__name__ in p.cmdline()]
+
+
+def before_each_put(monkeypatch, action):
+    put = scores.ScoreSink.put
+    monkeypatch.setattr(scores.ScoreSink, "put", lambda *a: (action(), put(*a)))
+
+
+def test_a_channel_carries_arrays_whether_or_not_they_fit_its_memory(monkeypatch):
+    monkeypatch.setattr(channel, "AREA_BYTES", 4096)
+    ours, theirs = (channel.Channel(*end) for end in channel.open_ends())
+    rng = np.random.default_rng(0)
+    arrays = [rng.random(n).astype(t) for n, t in [(3, "f2"), (0, "f4"), (900, "f8"), (500, "f4")]]
+    arrays += [rng.random((4, 5)).T, rng.random((4, 6))[:, ::2]]
+    for sender, receiver in (ours, theirs), (theirs, ours):
+        sender.send(("text", arrays))
+        np.testing.assert_equal(receiver.receive(), ("text", arrays))
+
+
+def test_helpers_give_what_threads_give_and_end_with_the_job(hiring, stack_file, monkeypatch):
+    mask = np.zeros((5, 330, 460), "u1")
+    mask[1:, 40:] = 1
+    tifffile.imwrite("mask.tif", mask, photometric="minisblack")
+    job = JOB | {"mask": "mask.tif"}
+    plain, image, seen = score(stack_file, **job), predict(stack_file, **job), set()
+    hiring()
+    np.testing.assert_array_equal(predict(stack_file, **job), image)
+    before_each_put(monkeypatch, lambda: seen.update(running()))
+    helped = score(stack_file, **job)
+    np.testing.assert_array_equal(cells(helped), cells(plain))
+    assert helped.queue == plain.queue
+    assert len(seen) == 2 and not running()
+
+
+def test_helpers_feed_a_gpu(hiring, gpu, stack_file):
+    plain = score(stack_file, threads=2)
+    hiring()
+    helped = score(stack_file, threads=2)
+    assert helped.record.runtime == "tensorrt"
+    np.testing.assert_array_equal(cells(helped), cells(plain))
+
+
+def test_an_array_is_left_to_threads(hiring, stack, monkeypatch):
+    hiring()
+    monkeypatch.setattr(helpers, "_Helper", None)
+    assert score(stack, **JOB).queue
+
+
+def test_a_helper_that_dies_stops_the_job_and_it_can_go_on(hiring, stack_file, monkeypatch):
+    plain = score(stack_file, **JOB)
+    hiring()
+    with monkeypatch.context() as patch:
+        before_each_put(patch, lambda: [process.kill() for process in running()])
+        with pytest.raises(MacsError, match="helper process has died"):
+            score(stack_file, out="run", **JOB)
+    assert score(stack_file, out="run", **JOB).queue == plain.queue
+
+
+def test_a_fault_in_one_volume_of_a_batch_leaves_the_helpers_fit_for_the_next(
+    hiring, stack, stack_file, monkeypatch
+):
+    damaged = np.tile(stack.astype("f4"), (3, 1, 1))
+    damaged[0, 300, 400] = np.nan
+    tifffile.imwrite("nan.tif", damaged, photometric="minisblack")
+    tifffile.imwrite("refused.tif", stack[:, :, :176], photometric="minisblack")
+    plain, infer = score(stack_file, **JOB), openvino.Runner._infer
+
+    def refusing(runner, pixels):
+        if pixels.shape[3] == 112:  # The last block of refused.tif, with its halo.
+            raise MacsError("Refused.")
+        return infer(runner, pixels)
+
+    hiring()
+    monkeypatch.setattr(openvino.Runner, "_infer", refusing)
+    run = score(["nan.tif", "refused.tif", stack_file], **JOB)
+    reasons = {Path(name).name: reason for name, reason in run.record.failed.items()}
+    assert "holds NaN" in reasons["nan.tif"] and reasons["refused.tif"] == "Refused."
+    assert run.queue == plain.queue
