@@ -29,6 +29,7 @@ from published import published_rate
 
 LONGEST_S = 120
 PEER_SECTIONS = 200
+MEDIUM_SECTIONS = 240
 PEERS = {"autocast": "PyTorch, autocast", "eager": "PyTorch, eager", "monai-tuned": "MONAI, tuned"}
 
 
@@ -36,11 +37,14 @@ def cells(run):
     return open_scores(run / "scores.zarr")[0].read().result().ravel()
 
 
-def scoring(folder, pieces, sections, seconds_left) -> None:
-    mosaics, mpx = [np.tile(piece, (4, 4)) for piece in pieces], sections * 4096**2 / 1e6
-    small, large = folder / "small.tif", folder / "large.tif"
-    write_stack(small, mosaics[:2], 2)
-    write_stack(large, (mosaics[z % len(mosaics)] for z in range(sections)), sections)
+def write_volume(path, mosaics, sections):
+    write_stack(path, (mosaics[z % len(mosaics)] for z in range(sections)), sections)
+    return path
+
+
+def scoring(folder, mosaics, sections, seconds_left) -> None:
+    small, mpx = write_volume(folder / "small.tif", mosaics, 2), sections * 4096**2 / 1e6
+    large = write_volume(folder / "large.tif", mosaics, sections)
     baseline = published_rate(mosaics[0], sample=100, device="cuda")
     timed("score", small, "--out", folder / "exact", "--runtime=openvino", "--precision=float32")
     exact = cells(folder / "exact")
@@ -86,9 +90,17 @@ def scoring(folder, pieces, sections, seconds_left) -> None:
             row(title, f"{mpx / spent:,.0f}", f"{mpx / spent / baseline:,.0f}", *more)
 
 
+def commands(folder, mosaics, seconds_left) -> None:
+    volume = write_volume(folder / "medium.tif", mosaics, MEDIUM_SECTIONS)
+    header(f"With the defaults, on {MEDIUM_SECTIONS * 4096**2 / 1e6:,.0f} Mpx", "s")
+    for name, out in {"score": "run", "predict": "map.zarr", "adapt": "model"}.items():
+        spent, _ = timed(name, volume, "--out", folder / out, limit_s=seconds_left())
+        row(f"`{name}`", f"{spent:.1f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["training", "scoring"])
+    parser.add_argument("parts", nargs="*", default=["training", "scoring", "commands"])
     parser.add_argument("--sections", type=int, default=3000, help="of 4096²; 3000 are 50 Gpx")
     parser.add_argument("--limit", type=float, default=460, help="seconds in all")
     a = parser.parse_args()
@@ -101,15 +113,17 @@ def main() -> None:
         labels = (ids == 0) * np.uint8(255)
         pool = Pool(list(map(Example.labelled, pieces, labels)))
         training_rates([pool], "cuda", {"compact": 1500, "unet": 500})
-    if "scoring" in a.parts:
-        with tempfile.TemporaryDirectory() as name:
-            os.environ["MACS_CACHE"] = name
-            scoring(
-                Path(name),
-                pieces,
-                a.sections,
-                lambda: min(max(deadline - time.monotonic(), 0), LONGEST_S),
-            )
+    mosaics = [np.tile(piece, (4, 4)) for piece in pieces]
+
+    def seconds_left():
+        return min(max(deadline - time.monotonic(), 0), LONGEST_S)
+
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["MACS_CACHE"] = name
+        if "scoring" in a.parts:
+            scoring(Path(name), mosaics, a.sections, seconds_left)
+        if "commands" in a.parts:
+            commands(Path(name), mosaics, seconds_left)
 
 
 if __name__ == "__main__":

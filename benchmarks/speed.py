@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-import macs_deploy
+from accuracy import PAPER, briefly_trained
 from commands import every_command
 from common import data, domain, hardware, header, real_sections, row, seconds, timed, write_stack
 from loops import training_rates
@@ -24,8 +24,6 @@ from peers import peer_seconds
 from published import published_rate
 
 PARTS = ["headline", "unet", "commands", "training"]
-BRIEF_UNET = {"arch": "unet", "steps": 24, "batch": 4}
-"""Enough to have something to quantise. The weights do not change the time."""
 UNET_WINDOW = 512
 
 
@@ -82,7 +80,7 @@ def headline(folder, large, sections) -> None:
 
 def paper_unet(folder, large, sections, model) -> None:
     """Both are timed as whole commands on a sample, and their passes then count for the rest."""
-    model = model or macs_deploy.train(domain("vnc"), out=folder / "unet", **BRIEF_UNET).path
+    model = model or briefly_trained(folder, PAPER)
     # MONAI's windows do not overlap, so the size of a section makes no difference to it.
     write_stack(pieces := folder / "pieces.tif", real_sections(12, 1024), 12, 1024)
     peer = peer_seconds("monai-tuned", pieces, model, 16 * sections, 5, "--window", UNET_WINDOW)

@@ -1,6 +1,7 @@
 """Results depend on the tissue and the model, and on nothing else."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,14 @@ from scipy import ndimage
 import macs_deploy
 from helpers import cells, dice, places, predict, read_zarr, save_store, score
 from macs_deploy import MacsError
+from macs_deploy.api.jobs import make_plan
 from macs_deploy.core.box import Box
-from macs_deploy.core.feed import open_feed
+from macs_deploy.core.feed import Feed, open_feed
 from macs_deploy.core.model import open_model
 from macs_deploy.core.volumes.arrays import array_volume
 from macs_serving import inference
+from macs_serving.plan import Options
+from macs_serving.runtimes import catalogue, engine
 from macs_training.laplace import entropy
 from macs_training.weights import load_weights
 from macs_training.windows import as_batch
@@ -57,6 +61,40 @@ def test_blocks_and_threads_do_not_show(options, pixel_size, stack):
     assert places(blocks) == places(whole)
     a, b = (predict(stack, pixel_size=pixel_size, **o).astype(int) for o in ({}, options))
     assert np.abs(a - b).max() <= 1
+
+
+def plan_for(shape, stack, form=None, **options):
+    """Of a volume that takes no memory."""
+    plan = make_plan(stack, open_model(), ["entropy"], Options(device="cpu", **options))
+    feed = Feed(replace(plan.volume, shape=shape), plan.feed.survey)
+    model = replace(plan.model, manifest=plan.model.manifest.model_copy(update=form))
+    return replace(plan, feed=feed, model=model)
+
+
+@pytest.mark.parametrize("sides", [(512, 512), (4096, 4096), (3000, 5000), (10000, 6500)])
+def test_the_blocks_of_a_long_job_all_have_a_shape_that_the_runtime_expects(sides, stack):
+    plan = plan_for((1000, *sides), stack)
+    block = plan.block_shape(128)
+    reads = [plan.with_halo(box) for box in plan.volume.box.section(0).split(block)]
+    shapes = {tuple(-(-n // 16) * 16 for n in read.shape[1:]) for read in reads}
+    assert set(inference.usual_image_shapes(plan, block)) == shapes
+    assert not inference.usual_image_shapes(plan_for((1, 2000, 2000), stack), block)
+
+
+def test_a_wide_network_gets_large_blocks_only_where_its_threads_share_one(stack):
+    def side(**options):
+        wide = {"block_px": 512, "width": 64}
+        return plan_for((1, 9000, 9000), stack, wide, **options).block_shape(128)[1]
+
+    assert side(threads=2) == 2048
+    assert side(threads=1) == side(threads=2, precision="float32") == 512
+
+
+def test_threads_that_share_blocks_give_the_same_scores(stack, monkeypatch):
+    apart = cells(score(stack, threads=2, device="cpu"))
+    monkeypatch.setattr(catalogue, "is_wide", lambda form: True)
+    monkeypatch.setattr(engine, "_in_use", {})
+    np.testing.assert_allclose(cells(score(stack, threads=2, device="cpu")), apart, atol=1e-4)
 
 
 def test_a_region_gives_the_same_pixels_and_nothing_outside(wide):

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -99,6 +100,22 @@ def test_a_block_cut_to_fit_memory_gives_the_same_result(stack, rows, columns, l
 
     image = stack[:1, None, : 16 * rows, : 16 * columns].copy()
     assert disagreement(InPieces(small, 64, 16)(image), whole(image)) < 1e-4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="This machine has no GPU.")
+def test_torch_goes_on_with_smaller_blocks_when_the_gpu_is_full(stack, caplog):
+    wide, job = np.tile(stack[:4], (1, 13, 10)), {"runtime": "torch", "device": "cuda"}
+    roomy = cells(score(wide, **job))[0]
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(4e8 / torch.cuda.mem_get_info()[1])
+    try:
+        with caplog.at_level("INFO"):
+            cramped = cells(score(wide, **job))[0]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "smaller blocks" in caplog.text
+    assert np.abs(cramped - roomy).mean() < 2e-3 * roomy.mean()
 
 
 def test_memory_that_holds_no_block_at_all_is_an_error():

@@ -32,6 +32,13 @@ LEAST_PX = 10**9
 LEAST_THREADS = {"cuda": 4, "cpu": 8}
 MOST_FOR_A_GPU = 16
 BLOCKS_PER_TASK = 4
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    # Each block frees what the next one needs, so glibc should not hand that back in between.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 
 
 def helper_count(plan: Plan) -> int:
@@ -102,7 +109,7 @@ class _Helper:
         self._channel = Channel(*ours)
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, *map(str, theirs)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | ENVIRONMENT,
             stdin=subprocess.DEVNULL,
             pass_fds=theirs,
             process_group=0,  # Ctrl-C is for this process to handle.

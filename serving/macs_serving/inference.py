@@ -13,6 +13,7 @@ from macs_deploy.core.runner import POOL_PX, PROBABILITY, run_image
 from macs_deploy.core.tissue import SQUARE_PX
 from macs_deploy.core.types import Array, Bytes, Mask, Triple
 from macs_serving.plan import Plan
+from macs_serving.runtimes.catalogue import is_wide
 
 LONG_JOB_BLOCKS = 16
 MOST_SHAPES = 4
@@ -77,7 +78,8 @@ def _image_shape(plan: Plan, read: Box) -> tuple[int, int]:
 
 def usual_image_shapes(plan: Plan, block: Triple) -> list[tuple[int, int]]:
     """What the graph sees most in a long job. Neither a region nor a shard changes that."""
-    if plan.model.manifest.tile_px:
+    form = plan.model.manifest
+    if form.tile_px or is_wide(form):  # A wide network gains little, and each shape takes memory.
         return []
     depth, height, width = plan.volume.shape
     column, row = Box.of((1, height, 1)).split(block), Box.of((1, 1, width)).split(block)
@@ -86,7 +88,7 @@ def usual_image_shapes(plan: Plan, block: Triple) -> list[tuple[int, int]]:
     pixels = Counter(
         {(h, w): depth * m * h * n * w for h, m in heights.items() for w, n in widths.items()}
     )
-    worthwhile = LONG_JOB_BLOCKS * (plan.model.manifest.block_px) ** 2
+    worthwhile = LONG_JOB_BLOCKS * form.block_px**2
     return [shape for shape, px in pixels.most_common(MOST_SHAPES) if px >= worthwhile]
 
 

@@ -4,7 +4,6 @@ import copy
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from macs_training.crops import Pool
 from macs_training.losses import segmentation_loss
 from macs_training.networks import Network
 from macs_training.recipe import Recipe
-from macs_training.steps import Learner, Loss, take_steps
+from macs_training.steps import Learner, Loss
 
 CHECKPOINT_SECONDS = 20.0
 VALIDATIONS = 10
@@ -54,11 +53,8 @@ def fit(
 
     steps, saved = range(state["step"], recipe.steps), time.monotonic()
     network.train(not recipe.fixed_statistics)
-    with (
-        progress("Training", recipe.steps, "steps", done=steps.start) as advance,
-        closing(take_steps(learner, pools, steps)) as taken,
-    ):
-        for step in taken:
+    with progress("Training", recipe.steps, "steps", done=steps.start) as advance:
+        for step in learner.take_steps(pools, steps):
             state["step"] = done = step + 1
             if validate and (recipe.steps - done) % math.ceil(recipe.steps / VALIDATIONS) == 0:
                 rating = validate(network.eval())

@@ -30,5 +30,5 @@ class Runner:
 
 
 def _eager(module: nn.Module, device: str, pixels: Bytes) -> dict[str, Array]:
-    outputs = module(torch.tensor(pixels, device=device))
+    outputs = module.forward(torch.tensor(pixels, device=device))
     return {name: value.contiguous().numpy(force=True) for name, value in outputs.items()}

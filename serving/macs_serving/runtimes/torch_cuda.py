@@ -16,7 +16,8 @@ from macs_deploy.core.runner import PIXELS
 from macs_serving.runtimes.cuda import Gpu, Stream
 from macs_serving.runtimes.feeder import Feeder, Layout
 
-Forward = Callable[[Tensor], dict[str, Tensor]]
+Graphs = dict[int, dict[object, torch.cuda.CUDAGraph]]
+"""By stream. Those of one stream never run together, and so share their memory."""
 
 
 class _ConvRelu(nn.Module):
@@ -53,18 +54,24 @@ def open_feeder(module: fx.GraphModule, index: int, threads: int) -> Feeder:
     torch.cuda.synchronize(index)  # The lanes' streams would not wait for the weights to arrive.
     return Feeder(
         Gpu(index),
-        partial(_Program, module, index),
+        partial(_Program, module, index, {}),
         threads,
     )
 
 
 class _Program:
-    def __init__(self, forward: Forward, index: int, stream: Stream) -> None:
-        self._forward, self._device = forward, torch.device("cuda", index)
+    def __init__(self, module: nn.Module, index: int, graphs: Graphs, stream: Stream) -> None:
+        self._module, self._device, self._graphs = module, torch.device("cuda", index), graphs
         self._stream = torch.cuda.ExternalStream(stream.handle, self._device)
         self._known: dict[tuple[int, ...], dict[str, Layout]] = {}
-        self._graphs: dict[object, torch.cuda.CUDAGraph] = {}
-        self._pool = torch.cuda.graph_pool_handle()
+
+    def _forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        try:
+            outputs: dict[str, Tensor] = self._module.forward(pixels)
+        except torch.OutOfMemoryError:
+            self._graphs.clear()  # Smaller blocks come next, and will need this memory.
+            raise
+        return outputs
 
     def reshape(self, shape: tuple[int, ...]) -> dict[str, Layout]:
         if shape not in self._known:
@@ -93,17 +100,19 @@ class _Program:
     def capture(self) -> Callable[[], None]:
         """Each graph is kept, since a section's blocks come round in the same few shapes."""
         key = self._layouts[PIXELS].shape, *(t.data_ptr() for t in self._tensors.values())
-        if key not in self._graphs:
+        graphs = self._graphs.setdefault(self._stream.cuda_stream, {})
+        if key not in graphs:
+            torch.cuda.empty_cache()  # A graph cannot use what is cached, nor free it once begun.
             # PyTorch's own capture, because its allocator has to set the graph's memory aside.
-            graph = torch.cuda.CUDAGraph()
+            graph, pool = torch.cuda.CUDAGraph(), next((g.pool() for g in graphs.values()), None)
             with torch.cuda.stream(self._stream):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     self.enqueue()
                 finally:
                     graph.capture_end()
-            self._graphs[key] = graph
-        return partial(self._replay, self._graphs[key])
+            graphs[key] = graph
+        return partial(self._replay, graphs[key])
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
         with torch.cuda.stream(self._stream):
