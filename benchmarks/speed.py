@@ -1,6 +1,8 @@
 """Whole commands beside the published method, MONAI and the bare graph. It draws speed.png."""
 
 import argparse
+import itertools
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -16,15 +18,15 @@ from macs_deploy.core.model import open_model
 from macs_deploy.core.threads import ordered_map, usable_cores
 from macs_serving.cells import OUTPUTS
 from macs_serving.run import open_run
-from macs_serving.runtimes.catalogue import BACKENDS
 from macs_serving.runtimes.engine import Choice, open_engine
 from macs_training.crops import Example, Pool
 from macs_training.datasets import load_dataset
 from peers import peer_seconds
 from published import published_rate
 
-PARTS = ["headline", "unet", "commands", "training"]
-UNET_WINDOW = 512
+PARTS = ["headline", "sizes", "unet", "commands", "training"]
+ROUNDS = 3
+UNET_WINDOW = 256
 
 
 def bare_rate(section, choice) -> float:
@@ -32,7 +34,7 @@ def bare_rate(section, choice) -> float:
     threads, block = usable_cores(), np.ascontiguousarray(section[None, None, :2048, :2048])
     engine = open_engine(open_model(), OUTPUTS, [], choice, threads, torch_module)
     engine.expect([block.shape[2:]])
-    for blocks in (2 * threads, 12 * threads):  # The first pass warms up.
+    for blocks in (2 * threads, 24 * threads):  # The first pass warms up.
         spent = seconds(list, ordered_map(engine.run, [block] * blocks, threads))
     return blocks * block.size / 1e6 / spent
 
@@ -52,30 +54,44 @@ def draw(path, rates) -> None:
 
 
 def headline(folder, large, sections) -> None:
-    section, mpx = next(real_sections(1)), sections * 4096**2 / 1e6
-    rates = {"Published method": published_rate(section)}
-    header(f"Whole command on {mpx:,.0f} Mpx", "s", "Mpx/s", "× published")
+    section, mpx, outs = next(real_sections(1)), sections * 4096**2 / 1e6, itertools.count()
 
-    def report(name, spent=None):
-        rate = rates[name] = mpx / spent if spent else rates[name]
-        ratio = rate / rates["Published method"]
-        row(name, f"{spent:.1f}" if spent else "", f"{rate:.3g}", f"{ratio:,.0f}")
+    def peer(name, sample):
+        return mpx / peer_seconds(name, large, "general", sections, sample)
 
-    report("Published method")
-    report("MONAI, defaults", peer_seconds("monai", large, "general", sections, 3))
-    report("MONAI, tuned", peer_seconds("monai-tuned", large, "general", sections, 16))
-    report("score", timed("score", large, "--out", folder / "run")[0])
-    report("predict to Zarr", timed("predict", large, "--out", folder / "out.zarr")[0])
-    report("predict to TIFF", timed("predict", large, "--out", folder / "out.tif")[0])
-    draw(Path("speed.png"), dict(list(rates.items())[:4]))
-    for backend in (b for b in BACKENDS if b.device == "cpu" and b.runtime != "torch"):
-        for precision in backend.precisions:
-            name = f"Bare graph, {backend.runtime} {precision}"
-            rates[name] = bare_rate(section, Choice(backend.runtime, "cpu", precision))
-            report(name)
-    kept = rates["score"] / rates["Bare graph, openvino int8"]
-    print(f"\nscore keeps {kept:.0%} of the bare graph's rate,", end=" ")
-    print(f"and is {rates['score'] / rates['MONAI, tuned']:.2f} times tuned MONAI.")
+    def ours(command, suffix=""):
+        return mpx / timed(command, large, "--out", folder / f"out-{next(outs)}{suffix}")[0]
+
+    def bare(runtime, precision):
+        return bare_rate(section, Choice(runtime, "cpu", precision))
+
+    # These take turns, so that a spell in which the machine is slow cannot favour one of them.
+    compared = {
+        "Published method": lambda: published_rate(section),
+        "MONAI, tuned": lambda: peer("monai-tuned", 10),
+        "score": lambda: ours("score"),
+        "Bare graph, openvino int8": lambda: bare("openvino", "int8"),
+    }
+    rounds = [{name: job() for name, job in compared.items()} for _ in range(ROUNDS)]
+    rates = {name: statistics.median(r[name] for r in rounds) for name in compared}
+    rates |= {
+        "MONAI, defaults": peer("monai", 3),
+        "predict to Zarr": ours("predict", ".zarr"),
+        "predict to TIFF": ours("predict", ".tif"),
+        "Bare graph, openvino float32": bare("openvino", "float32"),
+        "Bare graph, onnxruntime int8": bare("onnxruntime", "int8"),
+        "Bare graph, onnxruntime float32": bare("onnxruntime", "float32"),
+    }
+    header(f"On {mpx:,.0f} Mpx", "Mpx/s", "× published")
+    for name, rate in sorted(rates.items(), key=lambda pair: pair[1]):
+        row(name, f"{rate:.3g}", f"{rate / rates['Published method']:,.0f}")
+    header("`score` beside", "Ratio of the medians", "In each round")
+    for name in (name for name in compared if name != "score"):
+        digits = 0 if name == "Published method" else 2
+        ratios = [f"{r['score'] / r[name]:,.{digits}f}" for r in (rates, *rounds)]
+        row(name, ratios[0], "; ".join(ratios[1:]))
+    shown = "Published method", "MONAI, defaults", "MONAI, tuned", "score"
+    draw(Path("speed.png"), {name: rates[name] for name in shown})
 
 
 def paper_unet(folder, large, sections, model) -> None:
@@ -91,6 +107,16 @@ def paper_unet(folder, large, sections, model) -> None:
     header(f"The paper's U-Net on {mpx:,.0f} Mpx", "Mpx/s", "× tuned MONAI", "Peak MB")
     row("MONAI, tuned", f"{mpx / peer:.3g}", "1.00", "")
     row(f"score, in {record.precision}", f"{mpx / spent:.3g}", f"{peer / spent:.2f}", f"{peak:.0f}")
+
+
+def section_sizes(folder) -> None:
+    header("Sections", "Mpx/s", "Peak MB")
+    for side in 256, 512, 1024, 3000, 10000:
+        count, volume = round(5e8 / side**2), folder / f"{side}.tif"
+        write_stack(volume, real_sections(count, side), count, side)
+        spent, peak = timed("score", volume, "--out", folder / f"run-{side}")
+        row(f"{count:,} of {side:,}²", f"{count * side**2 / 1e6 / spent:.1f}", f"{peak:.0f}")
+        volume.unlink()
 
 
 def training() -> None:
@@ -111,6 +137,7 @@ def main() -> None:
         write_stack(large := folder / "large.tif", real_sections(a.sections), a.sections)
         parts = {
             "headline": lambda: headline(folder, large, a.sections),
+            "sizes": lambda: section_sizes(folder),
             "unet": lambda: paper_unet(folder, large, a.sections, a.unet),
             "commands": lambda: every_command(folder, data() / "files/isbi-stack.tif", large),
             "training": training,

@@ -8,7 +8,14 @@ from cachetools import LRUCache, cached
 from macs_deploy.core.box import Box
 from macs_deploy.core.intensity import Levels, normalise
 from macs_deploy.core.model import Manifest
-from macs_deploy.core.survey import Survey, resampled, section_levels, survey
+from macs_deploy.core.survey import (
+    Survey,
+    is_sampled_whole,
+    resampled,
+    section_levels,
+    survey,
+    tissue_samples,
+)
 from macs_deploy.core.tissue import measure_squares
 from macs_deploy.core.types import Array, Bytes, Mask
 from macs_deploy.core.volumes import Volume, VolumeLike, open_volume, pixel_size_nm
@@ -31,6 +38,7 @@ class Feed:
 
     def __init__(self, volume: Volume, survey: Survey, factor: float = 1.0) -> None:
         self.volume, self.survey, self.factor = volume, survey, factor
+        self._sampled_whole = is_sampled_whole(volume, factor)
         self._depth = depth = min(volume.chunks[0], 256)
 
         @cached(LRUCache(REMEMBERED_SECTIONS // depth), condition=threading.Condition())
@@ -47,8 +55,12 @@ class Feed:
         """`raw` is part of section `z`, with its corner on the grid of squares."""
         image = resampled(raw, self.factor)
         squares, floor = measure_squares(image), self.survey.floor
-        grey = normalise(image, self.levels(z))
-        return Tile(grey, squares.tissue(floor), squares.padded, squares.live(floor))
+        tissue = squares.tissue(floor)
+        if self._sampled_whole and raw.shape == self.volume.shape[1:]:  # Saves measuring it twice.
+            levels = self.survey.section_levels(tissue_samples(image, tissue))
+        else:
+            levels = self.levels(z)
+        return Tile(normalise(image, levels), tissue, squares.padded, squares.live(floor))
 
     def tile(self, box: Box) -> Tile:
         return self.prepare(self.volume.read(box)[0], box.z.start)

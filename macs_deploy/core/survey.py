@@ -46,6 +46,10 @@ class Survey:
     def bright_membranes(self) -> bool:
         return self.levels.std < 0
 
+    def section_levels(self, samples: Array) -> Levels:
+        mean, std = measure_levels(samples) if len(samples) >= 256 else self.levels
+        return Levels(mean, -abs(std) if self.bright_membranes else abs(std))
+
 
 def resampled(image: Array, factor: float) -> Array:
     """`image` at the model's pixel size, filled up to whole squares."""
@@ -90,7 +94,7 @@ def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
     floor = FAINTEST_TISSUE * float(np.percentile(structure, 95))
     marked = [(w, squares, squares.tissue(floor)) for w, squares in found]
     marked = [entry for entry in marked if entry[2].mean() > 0.5] or marked
-    levels = measure_levels(np.concatenate([_samples(w, tissue) for w, _, tissue in marked]))
+    levels = measure_levels(np.concatenate([tissue_samples(w, tissue) for w, _, tissue in marked]))
     # A padding edge is the strongest line there is, so such windows get no vote on polarity.
     windows = [w for w, s, _ in marked if not s.padded.any()] or [w for w, *_ in marked]
     windows = windows[:: 1 + len(windows) // 48]
@@ -120,13 +124,12 @@ def section_levels(volume: Volume, sections: range, factor: float, whole: Survey
 
     for stack in _stacked(images()):
         for image, tissue in zip(stack, measure_squares(stack).tissue(whole.floor), strict=True):
-            samples[owners.popleft()].append(_samples(image, tissue))
-    sign = -1 if whole.bright_membranes else 1
-    levels = []
-    for values in map(np.concatenate, samples):
-        mean, std = measure_levels(values) if len(values) >= 256 else whole.levels
-        levels.append(Levels(mean, sign * abs(std)))
-    return levels
+            samples[owners.popleft()].append(tissue_samples(image, tissue))
+    return [whole.section_levels(values) for values in map(np.concatenate, samples)]
+
+
+def is_sampled_whole(volume: Volume, factor: float) -> bool:
+    return len(_windows(volume, range(1), factor)) == 1
 
 
 def _stacked(images: Iterator[Array]) -> Iterator[Array]:
@@ -144,7 +147,7 @@ def _read_together(volume: Volume, windows: list[Box]) -> list[list[Box]]:
     return [[window] for window in windows]
 
 
-def _samples(image: Array, tissue: Mask) -> Array:
+def tissue_samples(image: Array, tissue: Mask) -> Array:
     sparse = image[2::4, 2::4]
     return sparse.flatten() if tissue.all() else sparse[repeat(tissue, SQUARE_PX // 4)]
 

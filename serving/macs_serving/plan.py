@@ -23,10 +23,7 @@ from macs_serving.runtimes.engine import Choice, Engine, LoadModule, open_engine
 BLOCK_BYTES = 192 << 20
 """The most that one block may hold, with its halo, when it follows a file's deep chunks."""
 MIN_BLOCK_PX = 512
-USUAL_BLOCK_PX = 4096
-"""The longest side, unless the user asks for more."""
 MAX_BLOCK_PX = 8192
-MANY_SECTIONS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,27 +119,20 @@ class Plan:
         )
         return Box(box.z, y, x) & self.volume.box
 
-    def _largest_block(self) -> tuple[int, int]:
-        if self.block_px:
-            return self.block_px, self.block_px
+    def _usual_block_px(self) -> int:
         form, choice = self.model.manifest, self.choice
         side = form.block_px
         if choice.device.startswith("cuda"):
             side = gpu_block_px(form)
         elif shares_blocks(form, choice.runtime, choice.precision, self.threads):
             side = LARGE_BLOCK_PX
-        # The memory that deep chunks would take can go to whole rows, which need no side halos.
-        roomy = side == form.block_px and self.volume.chunks[0] == 1
-        side = min(int(side * self.feed.factor), USUAL_BLOCK_PX)
-        depth, _, width = self.volume.shape
-        fits = side < width <= 2 * side <= USUAL_BLOCK_PX
-        return side, 2 * side if roomy and fits and depth >= MANY_SECTIONS else side
+        return min(int(side * self.feed.factor), MAX_BLOCK_PX // 2)
 
     def block_shape(self, multiple_px: int) -> Triple:
         """As large as the model allows; as deep as the file's chunks, and then as large as fits."""
         step = math.lcm(self.grid_px, multiple_px)
         depth, *sizes = self.volume.chunks[0], *self.volume.shape[1:]
-        height, width = (round_up(side, step) for side in self._largest_block())
+        height = width = round_up(self.block_px or self._usual_block_px(), step)
 
         def section_bytes() -> int:
             spans = (
