@@ -18,11 +18,11 @@ HARDEST = "snemi3d"
 PAPER, LONG = "unet-64", "compact-24-long"
 COMPARED = {
     PAPER: {"arch": "unet", "steps": 5000},
-    "compact-24-short": {},
+    "compact-24": {},
     LONG: {"steps": 30000, "batch": 32},
 }
-FORMS = [("compact", 16), ("compact", 24), ("compact", 32), ("resunet", 16), ("deeplab", 16)]
-OTHERS = {f"{a}-{w}": {"arch": a, "width": w, "steps": 8000, "batch": 32} for a, w in FORMS}
+FORMS = [("compact", 16), ("compact", 32), ("resunet", 16), ("deeplab", 16)]
+OTHERS = {f"{a}-{w}": {"arch": a, "width": w} for a, w in FORMS}
 NETWORKS = COMPARED | OTHERS
 
 
@@ -64,7 +64,9 @@ def train(work, networks, targets) -> None:
 
 
 def draw(work) -> None:
-    rates = {n: remembered(work / f"{n}.json", partial(rate, work, n)) for n in (PAPER, *OTHERS)}
+    rates = {
+        n: remembered(work / f"{n}.json", partial(rate, work, n)) for n in NETWORKS if n != LONG
+    }
     header("Network", "Mpx/s")
     for name, value in rates.items():
         row(name, f"{value:.3g}")
