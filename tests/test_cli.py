@@ -4,11 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import macs_deploy
 from helpers import cli, predict
@@ -93,10 +96,26 @@ def test_help_loads_nothing_heavy():
     assert not {"numpy", "pydantic", "openvino", "torch"} & set(loaded)
 
 
-def test_scoring_needs_no_training_library_and_training_says_what_it_needs(stack_file):
-    output = python(f"""
-import sys
-sys.modules.update(dict.fromkeys(["torch", "onnx", "nncf", "skimage", "onnxruntime", "cvxpy"]))
+def python_with_only(extra, code):
+    """As if nothing were installed but what pip brings for the package and this extra."""
+    wanted, waiting = set(), [("macs-deploy", extra)]
+    while waiting:
+        if (entry := waiting.pop()) not in wanted:
+            wanted.add(entry)
+            for need in map(Requirement, metadata.requires(entry[0]) or []):
+                if not need.marker or need.marker.evaluate({"extra": entry[1]}):
+                    waiting += [(canonicalize_name(need.name), e) for e in ("", *need.extras)]
+    absent = [
+        module
+        for module, packages in metadata.packages_distributions().items()
+        if not any((canonicalize_name(name), "") in wanted for name in packages)
+        and not module.startswith("macs_")
+    ]
+    return python(f"import sys; sys.modules.update(dict.fromkeys({absent}))\n{code}")
+
+
+def test_scoring_needs_no_extra_and_training_says_what_it_needs(stack_file):
+    code = f"""
 import macs_deploy
 macs_deploy.score({str(stack_file)!r})
 macs_deploy.predict({str(stack_file)!r}, "out.zarr")
@@ -104,18 +123,25 @@ try:
     macs_deploy.train
 except macs_deploy.MacsError as error:
     print(error)
-""")
-    assert "pip install '.[train]'" in output
+"""
+    assert "pip install '.[train]'" in python_with_only("", code)
 
 
 def test_the_torch_runtime_needs_only_its_own_extra(stack_file):
-    output = python(f"""
-import sys
-sys.modules.update(dict.fromkeys(["nncf", "skimage", "cvxpy", "matplotlib", "yaml"]))
+    code = f"""
 import macs_deploy
 print(macs_deploy.score({str(stack_file)!r}, runtime="torch", device="cpu", k=1).record.runtime)
-""")
-    assert output.strip() == "torch"
+"""
+    assert python_with_only("torch", code).strip() == "torch"
+
+
+def test_the_train_extra_is_enough_to_adapt_and_fine_tune(dataset):
+    code = f"""
+import macs_deploy
+options = dict(source=["general", "fib25"], k=2, rounds=1, patch=128, steps=2, adapt_steps=2)
+print(len(macs_deploy.simulate({str(dataset)!r}, **options)["rounds"]))
+"""
+    assert python_with_only("train", code).strip() == "2"
 
 
 def test_no_command_uses_the_network_or_leaves_an_id(stack_file, dataset, tmp_path):

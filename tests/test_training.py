@@ -147,6 +147,12 @@ def test_a_run_keeps_its_model_when_the_graphs_are_rebuilt(stack_file):
         macs_deploy.select(run, out="other", model="fib25")
 
 
+def test_runs_of_the_first_version_keep_their_shipped_model():
+    assert open_model().is_or_was(
+        "b5ff9bc66ae7069a0474523680a29d2361742920ae4a9bc3f8c199506634b8c2"
+    )
+
+
 def test_export_rebuilds_lost_graphs(stack_file, stack):
     shutil.copytree(SHIPPED / "general", "m")
     Path("m/notes.txt").write_text("mine")

@@ -85,9 +85,8 @@ def finetune(
         older = [e for c, e in pairs if c.run.path in learnt and newest]
         unseen = bool(newest)
         tissue = _unlabelled(last, volume, factor_of(last, last.record.volume), seed)
-        log.info(
-            "Learning from %d patches of %d runs.", len(pairs), len({c.run.path for c, _ in pairs})
-        )
+        names = dict.fromkeys(c.run.path.name for c, _ in pairs)
+        log.info("Learning from %d patches of %s.", len(pairs), ", ".join(names))
         before, after = tuning.tune(
             network, older, newest or [e for _, e in pairs], tissue, recipe, where
         )

@@ -47,7 +47,10 @@ def helper_count(plan: Plan) -> int:
     if device == "auto":
         device = "cuda" if gpu_count() else "cpu"
     possible = hasattr(os, "memfd_create") and can_travel(plan) and device in LEAST_THREADS
-    if not possible or plan.extent.size < LEAST_PX or plan.threads < LEAST_THREADS[device]:
+    quick = plan.model.manifest.block_px > 512  # A wider network keeps any device busy.
+    if not (possible and quick and plan.extent.size >= LEAST_PX):
+        return 0
+    if plan.threads < LEAST_THREADS[device]:
         return 0
     return plan.threads if device == "cpu" else min(plan.threads, MOST_FOR_A_GPU)
 
