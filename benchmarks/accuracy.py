@@ -21,7 +21,7 @@ COMPARED = {
     "compact-24": {},
     LONG: {"steps": 30000, "batch": 32},
 }
-FORMS = [("compact", 16), ("compact", 32), ("resunet", 16), ("deeplab", 16)]
+FORMS = [("compact", 16), ("compact", 32)]
 OTHERS = {f"{a}-{w}": {"arch": a, "width": w} for a, w in FORMS}
 NETWORKS = COMPARED | OTHERS
 
