@@ -1,6 +1,7 @@
 """A PyTorch module as a program of the CUDA feeder.
 
-It is not compiled: `torch.compile` takes longer than a job of tens of gigapixels does.
+It is not compiled. The host is the limit already, and `torch.compile` starts slowly and, in
+PyTorch 2.11, fails on this module when its height and width are free.
 """
 
 from collections.abc import Callable
@@ -52,11 +53,8 @@ def open_feeder(module: fx.GraphModule, index: int, threads: int) -> Feeder:
     torch.backends.cudnn.allow_tf32 = False  # It would round the float32 head.
     fuse_relus(module)
     torch.cuda.synchronize(index)  # The lanes' streams would not wait for the weights to arrive.
-    return Feeder(
-        Gpu(index),
-        partial(_Program, module, index, {}),
-        threads,
-    )
+    graphs: Graphs = {}
+    return Feeder(Gpu(index), partial(_Program, module, index, graphs), threads)
 
 
 class _Program:
