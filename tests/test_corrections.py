@@ -10,6 +10,7 @@ from PIL import Image
 from helpers import score
 from macs_deploy import MacsError
 from macs_deploy.api.corrections import gather
+from macs_deploy.core.intensity import Levels, normalise
 from macs_training.corrections import decode_correction
 
 
@@ -75,7 +76,8 @@ def test_labels_are_gathered_from_files_and_volumes_but_not_for_rejected_patches
     for correction, mask in zip(corrections, masks, strict=False):
         example = correction.example(1)
         np.testing.assert_array_equal(example.target[example.judged > 0], 255 * mask.ravel())
-        assert example.grey[example.target > 0].mean() < 100
+        seen = normalise(volume[correction.patch.box.slices][0], Levels(*correction.patch.levels))
+        np.testing.assert_array_equal(example.grey[example.judged > 0], seen.ravel())
     height, width = masks[0].shape
     assert corrections[0].example(2).grey.shape == (height // 2 + 64, width // 2 + 64)
 
