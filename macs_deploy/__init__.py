@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from macs_deploy.api.info import info as info
     from macs_deploy.api.predict import predict as predict
     from macs_deploy.api.queue import queue as queue
+    from macs_deploy.api.review import review as review
     from macs_deploy.api.score import score as score
     from macs_deploy.api.select import select as select
     from macs_deploy.api.simulate import simulate as simulate
@@ -42,6 +43,7 @@ _COMMANDS = (
     "info",
     "predict",
     "queue",
+    "review",
     "score",
     "select",
     "simulate",

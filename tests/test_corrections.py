@@ -5,13 +5,13 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
+from macs_deploy.api.corrections import gather
+from macs_training.corrections import decode_correction
 from PIL import Image
 
 from helpers import score
 from macs_deploy import MacsError
-from macs_deploy.api.corrections import gather
 from macs_deploy.core.intensity import Levels, normalise
-from macs_training.corrections import decode_correction
 
 
 @pytest.fixture

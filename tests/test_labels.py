@@ -6,13 +6,13 @@ import h5py
 import numpy as np
 import pytest
 import tifffile
+from macs_training.labels import membranes_from_ids
 from PIL import Image
 from scipy import ndimage
 
 from helpers import dice, save_dataset, save_sections
 from macs_deploy import MacsError
 from macs_training.datasets import load_dataset, load_train_and_val
-from macs_training.labels import membranes_from_ids
 
 ENCODINGS = {
     "0/255": lambda m: m * np.uint8(255),

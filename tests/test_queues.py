@@ -98,7 +98,6 @@ def test_napari_opens_a_prediction(stack):
 @pytest.mark.tools
 def test_webknossos_reads_the_boxes_and_we_read_its_download(run, tissue):
     import webknossos as wk
-
     from macs_deploy.api.corrections import gather
 
     annotation = wk.Annotation.load(macs_deploy.queue(run, "webknossos")[0])

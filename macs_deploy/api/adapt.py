@@ -12,6 +12,7 @@ from macs_deploy.api.weigh import Sources, open_sources, weigh
 from macs_deploy.core.model import Manifest, Model, PathLike, open_model
 from macs_deploy.core.staging import Stage, job_key
 from macs_deploy.core.volumes import VolumeLike
+from macs_training.datasets import load_dataset
 from macs_training.fit import pick_device
 from macs_training.networks import resolve_width
 from macs_training.recipe import Recipe
@@ -42,7 +43,7 @@ def adapt(
     # Mistakes in the student's settings should not wait until the teacher is made.
     width, _, _ = resolve_width(arch, width), Recipe(steps, seed), pick_device(device)
     target, sources = Target(volume, **options), open_sources(source)
-    first = start if start in ("auto", "scratch") else open_model(start).hash
+    first = start if start in ("auto", "scratch") else open_model(start).identity
     weighing: dict[str, Any] = {"method": method, "cap": cap, "labels": labels, "seed": seed}
     student: dict[str, Any] = {
         "arch": arch,
@@ -74,5 +75,10 @@ def adapt(
             update={"name": Path(out).resolve().name, "parents": list(sources)}
         )
 
-    hashes = {name: model.hash for name, model in sources.items()}
-    return write_model(out, job_key(target.key, hashes, weighing, student, first), make)
+    label_key = (
+        labels and load_dataset(labels, "train", target.pixel_size_nm, target.membranes).digest
+    )
+    hashes = {name: model.identity for name, model in sources.items()}
+    return write_model(
+        out, job_key(target.key, hashes, weighing, student, first, label_key), make, target.inputs
+    )

@@ -58,14 +58,16 @@ def distill(
     mentor, target = open_model(teacher), Target(volume, **options)
     origin = start if start in ("auto", "scratch") else open_model(start)
     size = target.pixel_size_nm
-    # A student works at the volume's own pixel size, within the range known to suit membranes.
-    factor = open_model().manifest.resampling(size)
 
     def make(stage: Stage) -> Manifest:
+        # A student works at the volume's own pixel size, within the range known to suit membranes.
+        factor = target.usual_view.factor
         torch.manual_seed(seed)
         network, began = _first_weights(origin, mentor, arch, width)
         windows = target.sample(factor, distil.window_count(steps), distil.WINDOW_PX, seed)
-        ratio = mentor.manifest.resampling(size) / factor
+        ratio = (
+            mentor.manifest.resampling(size) if size else target.seen_by(mentor).factor
+        ) / factor
         checks = [shrink(w[:128, :128], ratio) for w in windows[:4]]
         # The sample is small, so a GPU would take longer to set up than the CPU takes to label it.
         choice = Choice(runtime, "cpu" if runtime == "auto" else "auto", precision)
@@ -103,12 +105,14 @@ def distill(
         )
         if size:
             nm = manifest.pixel_size_nm = size * factor
-            manifest.pixel_size_range_nm = nm / 1.5, nm * 1.5
-        return write_network(stage.path, manifest, network, [w.grey for w in sample], sample[::-2])
+            manifest.pixel_size_range_nm = nm / distil.ZOOM, nm * distil.ZOOM
+        else:
+            manifest.usual_resampling = factor
+        return write_network(stage.path, manifest, network, [w.grey for w in sample])
 
-    first = origin.hash if isinstance(origin, Model) else origin
-    key = job_key(target.key, mentor.hash, arch, width, recipe, first, runtime, precision)
-    return write_model(out, key, make)
+    first = origin.identity if isinstance(origin, Model) else origin
+    key = job_key(target.key, mentor.identity, arch, width, recipe, first, runtime, precision)
+    return write_model(out, key, make, target.inputs)
 
 
 def _first_weights(origin: object, teacher: Model, arch: str, width: int) -> tuple[Network, str]:

@@ -11,8 +11,10 @@ from macs_deploy.core.progress import log, progress
 from macs_deploy.core.runner import PROBABILITY
 from macs_deploy.core.threads import ordered_map
 from macs_deploy.core.types import Bytes, Mask
+from macs_deploy.core.viewpoint import choose_viewpoint
 from macs_serving.inference import predict_box
 from macs_serving.plan import Options
+from macs_serving.runtimes.engine import open_probe
 from macs_training.datasets import Dataset, Section, load_dataset
 from macs_training.metrics import measure
 
@@ -53,11 +55,9 @@ def predict_dataset(data: Dataset, model: Model, options: Options) -> Iterator[B
     """Each section's membrane probability."""
     volumes = list({id(s.volume): s.volume for s in data.sections}.values())
     options = replace(options, pixel_size=data.pixel_size_nm)
-    plan = make_plan(volumes[0], model, [PROBABILITY], options, surveyed=volumes)
-    plans = {
-        id(v): replace(plan, feed=Feed(v, plan.feed.survey, plan.feed.factor), extent=v.box)
-        for v in volumes
-    }
+    whole = choose_viewpoint(volumes, model, data.pixel_size_nm, data.membranes, open_probe)
+    plan = make_plan(volumes[0], model, [PROBABILITY], options, settled=whole)
+    plans = {id(v): replace(plan, feed=Feed(v, whole), extent=v.box) for v in volumes}
 
     def one(section: Section) -> Bytes:
         return predict_box(plans[id(section.volume)], section.volume.box.section(section.z))

@@ -2,12 +2,11 @@
 
 import shutil
 
-from macs_deploy.api.models import CALIBRATION_WINDOWS, PARITY_WINDOWS, offered
+from macs_deploy.api.models import CALIBRATION_WINDOWS, PARITY_WINDOWS, held_apart, offered
+from macs_deploy.api.target import Target
 from macs_deploy.core.errors import require, require_choice
-from macs_deploy.core.feed import open_feed
 from macs_deploy.core.model import GRAPHS, PRECISIONS, SELF_TEST, Model, PathLike, open_model, seal
 from macs_deploy.core.phantom import phantom
-from macs_deploy.core.sampling import sample_tissue
 from macs_deploy.core.staging import job_key, staged
 from macs_deploy.core.volumes import VolumeLike
 from macs_export.build import build_graphs
@@ -38,23 +37,27 @@ def export(
     wanted = "float32" if sample is None else precision
     precisions = [name for name in offered(manifest) if wanted in ("auto", name)]
     if sample is None:
-        sample, pixel_size = phantom((2, 256, 256))[0], None
-    feed = open_feed(sample, manifest, pixel_size, membranes)
-    greys = sample_tissue(feed, CALIBRATION_WINDOWS + PARITY_WINDOWS, 256)
+        target, factor = Target(phantom((2, 256, 256))[0], membranes="dark"), 1.0
+    else:
+        target = Target(sample, pixel_size=pixel_size, membranes=membranes)
+        # The model's own graphs may be the reason for this export, so it is not asked for a scale.
+        known = target.pixel_size_nm or manifest.usual_resampling
+        factor = manifest.resampling(target.pixel_size_nm) if known else target.usual_view.factor
+    greys = target.sample(factor, CALIBRATION_WINDOWS + PARITY_WINDOWS, 256)
+    calibration, checks = held_apart(greys, PARITY_WINDOWS)
     with staged(source.path, job_key("export"), replace=True) as stage:
         shutil.copytree(source.path, stage.path, dirs_exist_ok=True)
         graphs = [name for name in GRAPHS if name.startswith(("float32", *precisions))]
         rebuilt = {SELF_TEST, *(f"{name}.onnx" for name in graphs)}
         for name in manifest.files.keys() - rebuilt:  # Sealing must not vouch for a damaged file.
             source.file(name)
-        calibration = greys[:CALIBRATION_WINDOWS]
         build_graphs(
             stage.path,
             manifest,
             module,
             precisions,
-            calibration,
-            greys[-PARITY_WINDOWS:],
+            calibration[:CALIBRATION_WINDOWS],
+            checks,
             open_runner,
         )
         require(

@@ -5,25 +5,35 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from macs_deploy.api.corrections import context_grey, gather
+import numpy as np
+
 from macs_deploy.api.models import write_model, write_network
 from macs_deploy.api.score import as_list
 from macs_deploy.api.target import Target
-from macs_deploy.core.errors import MacsError, require
-from macs_deploy.core.grid import pad_to
+from macs_deploy.core.errors import MacsError, TransientError, require
+from macs_deploy.core.grid import pad_to, shrink
 from macs_deploy.core.model import Manifest, Model, PathLike, open_model
 from macs_deploy.core.progress import log
 from macs_deploy.core.sampling import GRID_PX
 from macs_deploy.core.staging import Stage, job_key
-from macs_deploy.core.types import Bytes
+from macs_deploy.core.types import NOT_JUDGED, Bytes
 from macs_deploy.core.volumes import VolumeLike
-from macs_serving.run import RECORD, Run, with_earlier_rounds
+from macs_serving.corrections.correction import Correction, Origin, save_learnt
+from macs_serving.corrections.gathering import gather
+from macs_serving.corrections.review import write_review
+from macs_serving.crops import MARGIN_PX, context_grey
+from macs_serving.run import Run, VolumeRecord, open_queue
+from macs_serving.whereabouts import find_mask, find_model, find_volume
 from macs_training import tuning
+from macs_training.crops import Example
 from macs_training.fit import pick_device
 from macs_training.weights import load_weights
 
+KEPT_MARGIN_PX = 32
+"""Of a patch's context, in model pixels: enough for the network, little enough to crop around."""
 REPLAY_WINDOWS = 32
 WORTHWHILE_DICE = 0.005
+HARMFUL_DICE = 0.02
 
 
 def finetune(
@@ -32,6 +42,7 @@ def finetune(
     out: PathLike,
     model: PathLike | Model | None = None,
     labels: VolumeLike = (),
+    encoding: str | None = None,
     volume: VolumeLike = None,
     steps: int = tuning.STEPS,
     gamma: float = tuning.GAMMA,
@@ -40,52 +51,40 @@ def finetune(
 ) -> Model:
     """Train `model`, by default the last run's, on the corrections of all rounds so far.
 
-    Those are the runs given, the runs that they excluded, and the runs that the model has learnt
-    from. `labels` are painted label volumes or WEBKNOSSOS downloads, to add to the `labels`
-    folders. `volume` is where the last run's volume is now, if it has moved or was an array.
+    Those are in the runs given, in the runs that they excluded, and in the model's own copy of
+    what it has learnt. `labels` are painted label volumes or WEBKNOSSOS downloads, to add to the
+    `labels` folders, and `encoding` states what their values mean. `volume` is where the last
+    run's volume is now, if it has moved or was an array. Also writes the page of `review`.
     """
-    given = with_earlier_rounds([*as_list(runs), *more][::-1])
+    given = [open_queue(run) for run in [*as_list(runs), *more]][::-1]
     require(given, "Give at least one run.")
     require(gamma >= 0, f"--gamma is {gamma}, but must not be negative.")
     last = given[0]
-    parent = last.record.model.open() if model is None else open_model(model)
-    require(
-        model is not None or parent.is_or_was(last.record.model.hash),
-        f"{parent.path} has changed since it scored {last.path}. To use it anyway, give --model.",
-    )
+    parent = find_model(last) if model is None else open_model(model)
     network, _ = load_weights(parent)
     recipe, where = tuning.recipe(steps, seed, gamma), pick_device(device)
 
-    history = parent.manifest.training
-    learnt = [(parent.path / name).resolve() for name in history.get("runs", [])]
-    for path in learnt:
-        if not (path / RECORD).exists():
-            log.warning("An earlier round is no longer at %s. If it has moved, name it too.", path)
-    rounds = with_earlier_rounds([*given, *(path for path in learnt if (path / RECORD).exists())])
-    # A canvas that served an earlier round is needed again for that round's patches.
-    canvases = [os.path.abspath(s) if isinstance(s, str | Path) else s for s in as_list(labels)]  # noqa: PTH100
-    remembered = (os.path.normpath(parent.path / name) for name in history.get("labels", []))
-    named = [s for s in canvases if isinstance(s, str)]
-    canvases += [name for name in remembered if name not in named and Path(name).exists()]
-    corrections = gather(rounds, canvases)
+    gathered = gather(given, as_list(labels), parent, encoding, volume)
+    try:
+        log.info("To see how each label was read, open %s", write_review(gathered))
+    except TransientError as error:  # Someone else's run may be open for reading only.
+        log.warning("%s", error)
+    require(not gathered.problems, gathered.refusal())
+    corrections, history = gathered.corrections, parent.manifest.training
     require(
         corrections,
         f"Nothing is labelled yet. Save corrections in {last.path / 'labels'}, or give --labels.",
     )
 
-    def factor_of(run: Run, volume_name: str) -> float:
-        record = next(v for v in run.record.volumes if v.name == volume_name)
-        return parent.manifest.resampling(record.pixel_size_nm)
-
     def make(stage: Stage) -> Manifest:
-        examples = [c.example(factor_of(c.run, c.patch.volume)) for c in corrections]
+        examples = [_example(c, _factor(parent, c.origin)) for c in corrections]
         pairs = [(c, e) for c, e in zip(corrections, examples, strict=True) if e.judged.any()]
         require(pairs, "Too little is painted to learn from.")
-        newest = [e for c, e in pairs if c.run.path not in learnt]
-        older = [e for c, e in pairs if c.run.path in learnt and newest]
+        newest = [e for c, e in pairs if c.origin.key not in gathered.learnt]
+        older = [e for c, e in pairs if c.origin.key in gathered.learnt and newest]
         unseen = bool(newest)
-        tissue = _unlabelled(last, volume, factor_of(last, last.record.volume), seed)
-        names = dict.fromkeys(c.run.path.name for c, _ in pairs)
+        tissue = _unlabelled(last, volume, parent, seed)
+        names = dict.fromkeys(c.origin.run for c, _ in pairs)
         log.info("Learning from %d patches of %s.", len(pairs), ", ".join(names))
         before, after = tuning.tune(
             network, older, newest or [e for _, e in pairs], tissue, recipe, where
@@ -98,8 +97,7 @@ def finetune(
             "steps": steps,
             "gamma": gamma,
             "seed": seed,
-            "runs": [os.path.relpath(run.path, home) for run in rounds],
-            "labels": [os.path.relpath(s, home) for s in canvases if isinstance(s, str)],
+            "runs": [os.path.relpath(run.path, home) for run in gathered.rounds],
         }
         if unseen:
             helps = after - before >= WORTHWHILE_DICE
@@ -109,7 +107,9 @@ def finetune(
                 "still_improving": helps,
             }
             log.info("Dice on held-out labels: %.3f before, %.3f after.", before, after)
-            if not helps:
+            if after < before - HARMFUL_DICE:
+                log.warning("This round made the model worse. Check the labels in review.html.")
+            elif not helps:
                 log.info("This round hardly helped, so more rounds are unlikely to.")
         else:
             log.info("The model has learnt from these runs before, so no label can show a gain.")
@@ -121,29 +121,48 @@ def finetune(
             training=report,
             **parent.manifest.model_dump(include=kept),
         )
-        return write_network(stage.path, manifest, network, tissue, tissue[::-1][:24])
+        newest_volume = last.record.volumes[0]
+        manifest.usual_resampling = (
+            parent.manifest.usual_resampling
+            if newest_volume.pixel_size_nm
+            else newest_volume.resampling
+        )
+        save_learnt(stage.path, corrections)
+        return write_network(stage.path, manifest, network, tissue)
 
-    painted = [
-        (c.run.record.job, c.patch.rank, hashlib.sha256(c.label.tobytes()).hexdigest())
-        for c in corrections
-    ]
-    return write_model(out, job_key(parent.hash, painted, recipe), make)
+    painted = [(c.origin.key, hashlib.sha256(c.label.tobytes()).hexdigest()) for c in corrections]
+    return write_model(out, job_key(parent.identity, last.record.job, painted, recipe), make)
 
 
-def _unlabelled(run: Run, volume: VolumeLike, factor: float, seed: int) -> list[Bytes]:
+def _factor(model: Model, scored: Origin | VolumeRecord) -> float:
+    """Without a pixel size, the scale at which the patch was scored."""
+    size = scored.pixel_size_nm
+    return model.manifest.resampling(size) if size else scored.resampling
+
+
+def _example(correction: Correction, factor: float) -> Example:
+    """With some context, at the model's pixel size."""
+    margin = min(MARGIN_PX, int(KEPT_MARGIN_PX * factor))
+    inner = slice(MARGIN_PX - margin, (margin - MARGIN_PX) or None)
+    grey = shrink(correction.grey[inner, inner], factor)
+    whole = Example.labelled(grey, np.pad(correction.label, margin, constant_values=NOT_JUDGED))
+    judged = shrink(whole.judged, factor) == 255
+    return Example(grey, shrink(whole.target & whole.judged, factor), judged * np.uint8(255))
+
+
+def _unlabelled(run: Run, volume: VolumeLike, model: Model, seed: int) -> list[Bytes]:
     """A sample of the run's volume or, if that is out of reach, the queue's own crops."""
     record = run.record.volumes[0]
     if volume is not None or len(run.record.volumes) == 1:
         try:
-            source = record.name if volume is None else volume
-            mask = None if record.mask == "<array>" else record.mask
+            source, mask = find_volume(run, record, volume), find_mask(run, record)
             target = Target(source, record.roi, mask, record.pixel_size_nm, record.membranes)
-            require(target.volume.shape == record.shape, f"{target.volume.name} has another shape.")
-            return target.sample(factor, REPLAY_WINDOWS, 256, seed)
+            return target.sample(_factor(model, record), REPLAY_WINDOWS, 256, seed)
         except MacsError as error:
             if volume is not None:
                 raise
             log.info("Using the queue's crops in place of the volume: %s", error)
     rejected = run.rejected()
     patches = [patch for patch in run.queue if patch not in rejected][:REPLAY_WINDOWS]
-    return [pad_to(context_grey(run, patch, factor), GRID_PX) for patch in patches]
+    greys = (shrink(context_grey(run, p), _factor(model, run.volume_of(p))) for p in patches)
+    return [pad_to(grey, GRID_PX) for grey in greys]

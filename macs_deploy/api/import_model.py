@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from macs_deploy.api.models import write_ensemble, write_model, write_network
+from macs_deploy.api.target import Target
 from macs_deploy.api.train import ZOOM
 from macs_deploy.core.errors import require, require_choice
 from macs_deploy.core.feed import Feed
@@ -22,9 +23,8 @@ from macs_deploy.core.model import (
 )
 from macs_deploy.core.sampling import sample_tissue
 from macs_deploy.core.staging import Stage, job_key
-from macs_deploy.core.survey import survey
 from macs_deploy.core.types import Bytes
-from macs_deploy.core.volumes import VolumeLike, open_volume, pixel_size_nm
+from macs_deploy.core.volumes import VolumeLike
 from macs_deploy.core.volumes.volume import identify_files
 from macs_export.foreign import Foreign
 from macs_export.importing import bioimageio, conventions, inputs, onnx_file, state_dict
@@ -60,11 +60,11 @@ def import_model(
         is_state or bioimageio.is_package(path) or path.suffix.lower() == ".onnx",
         f"{path} is not .onnx, a bioimage.io package or a state dict (.pt, .pth, .safetensors).",
     )
-    volume = open_volume(trained_on)
-    size = pixel_size_nm(volume, pixel_size)
+    own = Target(trained_on, pixel_size=pixel_size, membranes=membranes)
+    volume, size = own.volume, own.pixel_size_nm
 
     def make(stage: Stage) -> Manifest:
-        feed = Feed(volume, survey([volume], contrast=membranes))
+        feed = own.feed(1.0)
         tissue = sample_tissue(feed, WINDOWS, 256)
         data = TrainingData(name=Path(volume.name).name, pixels=volume.box.size, pixel_size_nm=size)
         manifest = Manifest(
@@ -79,7 +79,7 @@ def import_model(
             network = state_dict.to_network(state, scale, channel, path)
             manifest.architecture, manifest.width = "unet", network.head.in_channels
             manifest.training = {"file": path.name, "scaling": name}
-            write_network(stage.path, manifest, network, tissue, tissue[::-1])
+            write_network(stage.path, manifest, network, tissue)
         else:
             with tempfile.TemporaryDirectory(dir=stage.path.parent) as scratch:
                 _import_graph(
@@ -89,9 +89,15 @@ def import_model(
             manifest.pixel_size_nm, manifest.pixel_size_range_nm = nm, (nm / ZOOM, nm * ZOOM)
         return manifest
 
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    files = [path]
+    if path.is_dir():
+        files = sorted(path.rglob("*"))
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        files += bioimageio.weight_files(path)
+    elif path.suffix.lower() == ".onnx":
+        files += onnx_file.external_files(path)
     key = job_key(identify_files(files), volume.identity, scaling, channel, size, membranes)
-    return write_model(out, key, make)
+    return write_model(out, key, make, own.inputs)
 
 
 def _import_graph(

@@ -7,7 +7,8 @@ from typing import Any
 from macs_deploy.core.errors import needs_extra, require
 from macs_deploy.core.model import Model
 from macs_deploy.core.progress import log
-from macs_deploy.core.volumes import Volume, VolumeLike
+from macs_deploy.core.survey import Survey
+from macs_deploy.core.volumes import VolumeLike
 from macs_serving.helpers import Helped
 from macs_serving.pipeline import Workers
 from macs_serving.plan import Options, Plan, lay_out
@@ -43,11 +44,12 @@ def make_plan(
     outputs: Sequence[str],
     options: Options,
     workers: Workers | None = None,
-    surveyed: Sequence[Volume] = (),
+    settled: Survey | None = None,
 ) -> Plan:
-    """`surveyed` are the volumes that settle grey levels and polarity, if more than this one."""
-    plan = (workers or Workers()).start(
-        lay_out(source, model, outputs, options, torch_module, surveyed)
-    )
-    log.info("Running %s with %s.", model.manifest.name, plan.choice)
+    return start_plan(lay_out(source, model, outputs, options, torch_module, settled), workers)
+
+
+def start_plan(plan: Plan, workers: Workers | None = None) -> Plan:
+    plan = (workers or Workers()).start(plan)
+    log.info("Running %s with %s.", plan.model.manifest.name, plan.choice)
     return plan

@@ -48,7 +48,7 @@ def predict(
     require(
         len({p.resolve() for p in paths.values()}) == len(paths), "The two outputs must differ."
     )
-    keys = {name: job_key(source.identity, predictor.hash, job.key(), name) for name in paths}
+    keys = {name: job_key(source.identity, predictor.identity, job.key(), name) for name in paths}
     summary: dict[str, Any] = {name: str(path.resolve()) for name, path in paths.items()}
     summary |= {"shape": source.shape, "model": predictor.manifest.name}
 
@@ -63,6 +63,7 @@ def predict(
                     paths[name],
                     job_key(keys[name], part.count),
                     inputs=[source.name],
+                    watched=job.watched(source),
                     part=(part.number, part.count),
                 )
             )
@@ -80,14 +81,16 @@ def predict(
                     for name, c in zip(missing, checkpoints, strict=True)
                 ]
             region = part.share(plan.extent, checkpoints[0].block)
-            run_blocks(plan, region, sinks, "Predicting", workers)
+            coverage = run_blocks(plan, region, sinks, "Predicting", workers)
     if shard:
         summary |= {"shard": str(part), "complete": stored_key(Path(out)) == keys[PROBABILITY]}
         if not summary["complete"]:
             log.info("%s will appear when the last shard has finished.", out)
     return summary | {
         **asdict(plan.choice),
-        "membranes": "bright" if plan.feed.survey.bright_membranes else "dark",
+        "membranes": plan.feed.survey.membranes,
+        "resampling": plan.feed.factor,
+        "coverage": coverage.shares(),
         "total_s": round(time.monotonic() - started, 3),
     }
 
@@ -104,7 +107,7 @@ def _join(plan: Plan, stages: list[Stage], workers: Workers) -> tuple[Plan, list
     """Fall in with the shard that came first."""
     with stages[0].alone():
         folders, own = [stage.path.parent for stage in stages], plan.choice.on_any_gpu()
-        choice, block = agree(folders, own, plan.block_shape(SMALLEST_CHUNK_PX))
+        choice, block = agree(folders, plan, plan.block_shape(SMALLEST_CHUNK_PX))
     if choice != own:
         log.info("Changing to %s, as the other shards run.", choice)
         device = plan.choice.device if choice.device == own.device else choice.device

@@ -3,22 +3,23 @@
 import itertools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from macs_deploy.api.jobs import make_plan, open_workers
-from macs_deploy.core.errors import MacsError, require
+from macs_deploy.api.jobs import open_workers, start_plan, torch_module
+from macs_deploy.core.errors import BadVolume, MacsError, TransientError, require
 from macs_deploy.core.model import Model, PathLike, open_model
 from macs_deploy.core.progress import log
 from macs_deploy.core.staging import is_free, job_key, staged
 from macs_deploy.core.volumes import Volume, VolumeLike, open_volume
-from macs_serving import cells, crops
+from macs_serving import cells
 from macs_serving.checkpoint import Checkpoint
 from macs_serving.finish import finish_run
 from macs_serving.pipeline import run_blocks
-from macs_serving.plan import Options, Plan
+from macs_serving.plan import Options, Plan, lay_out
 from macs_serving.run import (
     RECORD,
     ModelRecord,
@@ -64,35 +65,39 @@ def score(
     earlier = with_earlier_rounds(as_list(exclude))
     volumes, failed = _open_all([*as_list(volume), *more])
 
-    scoring = job_key([(v.name, v.identity) for v in volumes], scorer.hash, job.key(), patch)
+    scoring = job_key([(v.name, v.identity) for v in volumes], scorer.identity, job.key(), patch)
     key = queue_key(job_key(scoring, part), settings, earlier)
-    path = _default_out(volumes[0], key, part) if out is None else Path(out)
+    path = _default_out(volumes[0], key, part) if out is None else Path(out).resolve()
     if run := finished(path, key):
         return run
     settings.exclude = relative_paths(earlier, path)
 
     plans: dict[str, Plan] = {}
     records, pixels, seconds = [], 0, 0.0
-    with staged(path, job_key(scoring, part), inputs=[v.name for v in volumes]) as stage:
+    names, watched = [v.name for v in volumes], job.watched(*volumes)
+    with staged(path, job_key(scoring, part), inputs=names, watched=watched) as stage:
         stage.path.mkdir(exist_ok=True)
         with open_workers(job) as workers:
             for number, source in enumerate(volumes, 1):
                 scores = stage.path / scores_name(number)
                 try:
-                    plan = make_plan(source, scorer, cells.OUTPUTS, job, workers)
+                    with _faults_of_the_volume():
+                        laid_out = lay_out(source, scorer, cells.OUTPUTS, job, torch_module)
+                    plan = start_plan(laid_out, workers)
                     region = part.share_of_cells(plan, patch // 2) if part else plan.extent
                     checkpoint = Checkpoint.resume(stage.checkpoint, scores, plan, patch // 2)
                     sink = ScoreSink(scores, source.shape, patch // 2, checkpoint.block[0])
-                    pixels += region.size - checkpoint.done_px
-                    seconds += run_blocks(plan, region, [(sink, checkpoint)], "Scoring", workers)
-                except MacsError as error:
+                    left, began = region.size - checkpoint.done.total, time.monotonic()
+                    coverage = run_blocks(plan, region, [(sink, checkpoint)], "Scoring", workers)
+                except BadVolume as error:  # Any other failure stops the job, to be continued.
                     if len(volumes) + len(failed) == 1:
                         raise
                     _skip(source.name, error, failed)
                 else:
+                    pixels, seconds = pixels + left, seconds + time.monotonic() - began
                     plans[source.name] = plan.stopped(job.threads)
-                    same_job = job_key(source.identity, scorer.hash, job.key(), patch)
-                    records.append(VolumeRecord.of(plan, scores.name, same_job))
+                    same_job = job_key(source.identity, scorer.identity, job.key(), patch)
+                    records.append(VolumeRecord.of(plan, scores.name, same_job, coverage))
         require(records, "No volume could be scored.\n" + "\n".join(failed.values()))
 
         del plan  # With it go the scoring graph's buffers, before selection needs memory.
@@ -108,7 +113,7 @@ def score(
         )
         run = Run(stage.path, record)
         if not part:
-            finish_run(run, earlier, lambda v: plans[v.name].for_crops(crops.OUTPUTS))
+            finish_run(run, earlier, plans.__getitem__)
         record.timings = {
             "total_s": round(time.monotonic() - started, 3),
             "scoring_s": round(seconds, 3),
@@ -143,18 +148,30 @@ def _open_all(sources: Sequence[VolumeLike]) -> tuple[list[Volume], dict[str, st
     errors = {}
     for number, source in enumerate(sources, 1):
         try:
-            volume = open_volume(source)
-        except MacsError as error:
+            with _faults_of_the_volume():
+                volume = open_volume(source)
+                if volume.name == "<array>" and len(sources) > 1:
+                    volume = replace(volume, name=f"<array {number}>")
+                _ = volume.identity  # This reads a store's first chunks, which may be damaged.
+        except BadVolume as error:
             errors[str(source)] = error
             continue
-        if volume.name == "<array>" and len(sources) > 1:
-            volume = replace(volume, name=f"<array {number}>")
         volumes[volume.name] = volume
     require(volumes, "\n".join(map(str, errors.values())) or "Give at least one volume.")
     failed: dict[str, str] = {}
     for name, reason in errors.items():
         _skip(name, reason, failed)
     return list(volumes.values()), failed
+
+
+@contextmanager
+def _faults_of_the_volume() -> Iterator[None]:
+    try:
+        yield
+    except (TransientError, BadVolume):
+        raise
+    except MacsError as error:
+        raise BadVolume(str(error)) from error
 
 
 def _skip(name: str, error: MacsError, failed: dict[str, str]) -> None:
@@ -168,6 +185,7 @@ def _default_out(volume: Volume, key: str, shard: Shard | None) -> Path:
     source = Path(volume.name)
     file = next((p for p in source.parents if p.is_file()), source)
     stem = file.name.split(".")[0].strip("<>") or "volume"
+    stem = stem.encode(errors="replace").decode().replace("?", "_")  # The scores need UTF-8.
     folder = source.parent if Path.cwd().is_relative_to(source) else Path()
     stem += f"-shard-{shard.number}-of-{shard.count}" if shard else "-run"
     names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))

@@ -3,21 +3,24 @@
 import shutil
 import time
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from macs_deploy.api.jobs import make_plan
+from macs_deploy.api.jobs import torch_module
 from macs_deploy.api.score import as_list, finished, queue_key, relative_paths
 from macs_deploy.core.errors import require
 from macs_deploy.core.model import Model, PathLike, open_model
 from macs_deploy.core.staging import job_key, staged
+from macs_deploy.core.survey import survey
 from macs_deploy.core.volumes import VolumeLike
 from macs_serving import crops
 from macs_serving.finish import finish_run
 from macs_serving.merge import copy_scores, group_by_volume
-from macs_serving.plan import Options, Plan
+from macs_serving.plan import Options, Plan, lay_out
 from macs_serving.run import Run, Settings, VolumeRecord, open_run, with_earlier_rounds
 from macs_serving.selection import check_settings
+from macs_serving.whereabouts import find_model, find_volume
 
 
 def select(
@@ -65,7 +68,7 @@ def select(
     }
     settings = Settings(**usual.model_dump() | {n: v for n, v in given.items() if v is not None})
     check_settings(settings)
-    scorer = first.model.open() if model is None else open_model(model)
+    scorer = find_model(sources[0]) if model is None else open_model(model)
     require(
         scorer.is_or_was(first.model.hash),
         f"{scorer.path} is not the model that gave these scores.",
@@ -73,41 +76,39 @@ def select(
     earlier = with_earlier_rounds(
         [*as_list(exclude), *(sources[0].path / n for n in usual.exclude)]
     )
-    out, key = Path(out), queue_key(job_key([run.record.job for run in sources]), settings, earlier)
+    out, key = (
+        Path(out).resolve(),
+        queue_key(job_key([run.record.job for run in sources]), settings, earlier),
+    )
     if done := finished(out, key):
         return done
     settings.exclude = relative_paths(earlier, out)
 
     groups, failed = group_by_volume(sources)
     require(volume is None or len(groups) == 1, "--volume can stand for a single volume only.")
-    with staged(out, key, inputs=[parts[0][1].name for parts in groups]) as stage:
+    by_name = {parts[0][1].name: parts[0] for parts in groups}
+    with staged(out, key, inputs=list(by_name)) as stage:
         shutil.rmtree(stage.path, ignore_errors=True)
         records = copy_scores(groups, stage.path)
         changes = {"job": key, "settings": settings, "failed": failed, "shard": ""}
         record = first.model_copy(update=changes | {"volume": records[0].name, "volumes": records})
         result = Run(stage.path, record)
-        finish_run(result, earlier, lambda part: replan(part, scorer, crops.OUTPUTS, volume))
+        finish_run(result, earlier, cache(lambda name: _replan(*by_name[name], scorer, volume)))
         record.timings = {"total_s": round(time.monotonic() - started, 3)}
         result.save()
-    return Run(out.resolve(), record)
+    return Run(out, record)
 
 
-def replan(
-    record: VolumeRecord, model: Model, outputs: Sequence[str], volume: VolumeLike = None
-) -> Plan:
-    """A plan for the volume of an earlier run, which must still hold the same data."""
+def _replan(run: Run, record: VolumeRecord, model: Model, given: VolumeLike) -> Plan:
+    """A plan that sees the volume of an earlier run just as that run did."""
+    volume = find_volume(run, record, given)
+    whole = survey([volume], record.resampling)
     require(
-        volume is not None or not record.name.startswith("<array"),
-        "The run was made from an array. Pass that array as `volume`.",
+        # The crops of a run from the first release have told already, and more exactly.
+        record.has_levels(whole.levels, exactly=bool(record.identity))
+        or (run.queue and not record.identity),
+        f"{volume.name} does not hold the data that was scored. Score it again.",
     )
-    options = Options(
-        device="cpu", roi=record.roi, pixel_size=record.pixel_size_nm, membranes=record.membranes
-    )
-    plan = make_plan(record.name if volume is None else volume, model, outputs, options)
-    comparable = plan.feed.factor == record.resampling
-    require(
-        plan.volume.shape == record.shape
-        and (not comparable or plan.feed.survey.levels == record.levels),
-        f"{plan.volume.name} does not hold the data that was scored. Score it again.",
-    )
-    return plan
+    options = Options(device="cpu", roi=record.roi, pixel_size=record.pixel_size_nm)
+    whole = whole.inverted() if record.membranes == "bright" else whole
+    return lay_out(volume, model, crops.OUTPUTS, options, torch_module, whole)

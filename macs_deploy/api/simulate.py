@@ -86,7 +86,7 @@ def simulate(
     """
     data = load_dataset(dataset, "train", pixel_size)
     require(data.has_splits, f"{dataset} needs a train and a {split} folder.")
-    load_dataset(dataset, split, pixel_size)
+    measured_on = load_dataset(dataset, split, pixel_size).digest
     strategies, shares = as_list(strategy), sorted(as_list(budget))
     for name in strategies:
         check_settings(Settings(k=1 if k is None else k, patch=patch, strategy=name))
@@ -102,8 +102,12 @@ def simulate(
     nearby = 0 if totals[-1] * patch**2 > DENSE * pixels else None
 
     out = Path(out or f"{data.name}-simulation")
-    origin = [open_model(model).hash] if model else [m.hash for m in open_sources(source).values()]
-    identities = [section.volume.identity for section in data.sections]
+    origin = (
+        [open_model(model).identity]
+        if model
+        else [m.identity for m in open_sources(source).values()]
+    )
+    identities = data.digest, measured_on
     key = job_key(
         identities, origin, totals, patch, strategies, seeds, split, steps, adapt_steps, options
     )
@@ -148,7 +152,9 @@ def simulate(
                         break
                     annotator.annotate(run)
                     runs.append(run)
-                    current = finetune(runs, out=folder / "model", steps=steps, seed=seed)
+                    current = finetune(
+                        runs, out=folder / "model", encoding="white", steps=steps, seed=seed
+                    )
                     metrics = measured(current)
                 queued = [p for run in runs for p in run.queue]
                 share = round(sum(p.box.size for p in queued) / pixels, 5)

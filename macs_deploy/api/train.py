@@ -96,6 +96,8 @@ def train(
         if known := [record.pixel_size_nm for record in records if record.pixel_size_nm]:
             manifest.pixel_size_nm = round(statistics.geometric_mean(known), 3)
             manifest.pixel_size_range_nm = round(min(known) / ZOOM, 3), max(known) * ZOOM
+        else:
+            manifest.usual_resampling = 1.0
         images = [window.grey for window in sample_windows(pools, FIT_WINDOWS)]
         return write_network(
             stage.path, manifest, network, images, sample_windows(held_out, PARITY_WINDOWS)

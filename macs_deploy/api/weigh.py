@@ -71,12 +71,18 @@ def weigh(
 
     def make(stage: Stage) -> Manifest:
         networks = {name: load_source(model, open_runner) for name, model in sources.items()}
-        wanted = {name: model.manifest.resampling(size) for name, model in sources.items()}
+        usual = 1.0 if size else target.usual_view.factor
+        wanted = {
+            name: model.manifest.resampling(size) if size else usual
+            for name, model in sources.items()
+        }
         # Resampling that all sources need is done once, on the way in. A source of fixed size
         # cannot be rescaled inside the graph, so it sets the scale.
         fixed = [wanted[name] for name, network in networks.items() if network.tile_px]
         base = (
-            fixed[0] if fixed else float(np.median([min(wanted.values()), 1, max(wanted.values())]))
+            fixed[0]
+            if fixed
+            else float(np.median([min(wanted.values()), usual, max(wanted.values())]))
         )
         tissue = target.sample(base, WINDOWS, 256, seed)
 
@@ -132,11 +138,15 @@ def weigh(
         if size:
             nm = manifest.pixel_size_nm = size * base
             manifest.pixel_size_range_nm = nm / math.sqrt(2), nm * math.sqrt(2)
+        else:
+            manifest.usual_resampling = base
         return write_ensemble(stage.path, manifest, list(kept.values()), tissue)
 
-    hashes = {name: model.hash for name, model in sources.items()}
-    label_key = labelled and [(s.volume.identity, int(s.label.sum())) for s in labelled.sections]
-    return write_model(out, job_key(target.key, hashes, method, caps, label_key, seed), make)
+    hashes = {name: model.identity for name, model in sources.items()}
+    label_key = labelled and labelled.digest
+    return write_model(
+        out, job_key(target.key, hashes, method, caps, label_key, seed), make, target.inputs
+    )
 
 
 def open_sources(source: Sources) -> dict[str, Model]:

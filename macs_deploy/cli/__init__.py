@@ -1,6 +1,7 @@
 """The command line. A command parses its arguments, calls one API function and prints."""
 
 import gc
+import io
 import json
 import logging
 import sys
@@ -10,9 +11,8 @@ import typer
 
 import macs_deploy
 from macs_deploy.cli import adaptation, annotation, models, volumes
+from macs_deploy.cli.output import USER_ERROR
 from macs_deploy.core.progress import JsonLines, log
-
-USER_ERROR = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for group in (volumes, adaptation, annotation, models):
@@ -37,6 +37,8 @@ def _top(
 def main() -> None:
     as_json, handler = "--json" in sys.argv, logging.StreamHandler()
     handler.setFormatter(JsonLines() if as_json else None)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be valid UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from macs_deploy.cli import options as o
-from macs_deploy.cli.output import call, show, show_model
+from macs_deploy.cli.output import call, show, show_model, show_review
 
 app = Typer()
 PANEL = "Annotation rounds (finetune and simulate need the train extra)"
@@ -30,15 +30,28 @@ def queue(
 
 
 @app.command(rich_help_panel=PANEL)
+def review(
+    runs: o.Runs,
+    labels: o.Labels = None,
+    encoding: o.Encoding = None,
+    model: Annotated[
+        Path | None, Option(help="The model that will learn.", show_default="the last run's")
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """Show each correction as it will be learnt, and list every problem. Exits 2 if there is one."""
+    show_review(call("review", locals()), json)
+
+
+@app.command(rich_help_panel=PANEL)
 def finetune(
     runs: o.Runs,
     out: o.OutModel,
     model: Annotated[
         Path | None, Option(help="The model to start from.", show_default="the last run's")
     ] = None,
-    labels: Annotated[
-        list[str] | None, Option(help="A painted label volume, or a WEBKNOSSOS download.")
-    ] = None,
+    labels: o.Labels = None,
+    encoding: o.Encoding = None,
     volume: o.MovedVolume = None,
     steps: o.Steps = 700,
     gamma: Annotated[

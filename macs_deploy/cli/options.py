@@ -40,6 +40,17 @@ Nearby = Annotated[
     ),
 ]
 MovedVolume = Annotated[str | None, Option(help="Where the run's volume is now, if it has moved.")]
+Labels = Annotated[
+    list[str] | None, Option(help="A painted label volume, or a WEBKNOSSOS download.")
+]
+Encoding = Annotated[
+    str | None,
+    Option(
+        help="What the labels' values mean: white, black or strokes (for how membranes are drawn), "
+        "ids, or each value's role, as in membrane=1+red,other=2.",
+        show_default="found from the images",
+    ),
+]
 
 Arch = Annotated[str, Option(help="compact, unet, resunet or deeplab.")]
 Width = Annotated[
@@ -55,7 +66,9 @@ Device = Annotated[str, _job("auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[str, _job("auto, int8, float16 or float32.")]
 Roi = Annotated[str | None, _job("Only this region: z0:z1,y0:y1,x0:x1, with exclusive ends.")]
 Mask = Annotated[str | None, _job("Only where this volume is not zero; it may be coarser.")]
-PixelSize = Annotated[float | None, _job("In nm.", show_default="from the file")]
+PixelSize = Annotated[
+    float | None, _job("In nm.", show_default="from the file, or the scale that suits the model")
+]
 Membranes = Annotated[str, _job("auto, dark or bright.")]
 Threads = Annotated[
     int | None, _job("Threads that compute, in each worker.", show_default="one per core")

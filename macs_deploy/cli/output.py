@@ -7,6 +7,7 @@ import typer
 
 import macs_deploy
 
+USER_ERROR = 2
 PARTLY_FAILED = 3
 
 
@@ -30,6 +31,14 @@ def show_run(run: Any, as_json: bool) -> None:
     show(run.summary(), as_json, f"{done} in {run.path}\n{how}\n{then}")
     if record.failed:
         raise typer.Exit(PARTLY_FAILED)
+
+
+def show_review(facts: dict[str, Any], as_json: bool) -> None:
+    problems = facts["problems"]
+    head = f"Labelled patches: {facts['labelled']}. Problems: {len(problems)}."
+    show(facts, as_json, "\n".join([head, *(f"- {p}" for p in problems), f"Open {facts['page']}"]))
+    if problems:
+        raise typer.Exit(USER_ERROR)
 
 
 def show_doctor(facts: dict[str, Any], as_json: bool) -> None:

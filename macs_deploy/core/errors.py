@@ -1,5 +1,7 @@
 """Errors that a user can put right. The command line prints them and exits 2."""
 
+import errno
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +14,25 @@ class NoPatches(MacsError):
     """Nothing is left to queue."""
 
 
+class BadVolume(MacsError):
+    """The fault lies in one volume and will be there next time too, so a batch may skip it."""
+
+
+class TransientError(MacsError):
+    """The machine or the network failed. The same job may well succeed when it is run again."""
+
+
+_LASTING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EINVAL, errno.EOVERFLOW)
+_TENSORSTORE_OUTAGE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|RESOURCE_EXHAUSTED")
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno:
+        return error.errno not in _LASTING
+    passing = TransientError, MemoryError, ConnectionError, TimeoutError
+    return isinstance(error, passing) or bool(_TENSORSTORE_OUTAGE.match(str(error)))
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise MacsError(message)
@@ -22,8 +43,8 @@ def require_choice(option: str, value: str, choices: Collection[str]) -> None:
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
-    """Turn a file library's failure into a `MacsError` that starts with `what`.
+def explained(what: str, kind: type[MacsError] = MacsError) -> Iterator[None]:
+    """Turn a file library's failure into an error of `kind` that starts with `what`.
 
     On damaged input, parsers and codecs raise almost any type, so all are caught.
     """
@@ -34,7 +55,8 @@ def explained(what: str) -> Iterator[None]:
     except Exception as error:
         # tensorstore appends its whole configuration in square brackets.
         reason = str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0]
-        raise MacsError(f"{what}: {reason or type(error).__name__}") from error
+        kind = TransientError if is_transient(error) else kind
+        raise kind(f"{what}: {reason or type(error).__name__}") from error
 
 
 @contextmanager

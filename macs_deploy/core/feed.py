@@ -3,72 +3,109 @@
 import threading
 from dataclasses import dataclass
 
+import numpy as np
 from cachetools import LRUCache, cached
 
+from macs_deploy.core import exposure
 from macs_deploy.core.box import Box
-from macs_deploy.core.intensity import Levels, normalise
-from macs_deploy.core.model import Manifest
+from macs_deploy.core.intensity import Levels, normalise, to_grey
 from macs_deploy.core.survey import (
+    Section,
     Survey,
+    TissueSample,
     is_sampled_whole,
     resampled,
-    section_levels,
-    survey,
-    tissue_samples,
+    survey_sections,
 )
-from macs_deploy.core.tissue import measure_squares
+from macs_deploy.core.tissue import REACH_PX, SQUARE_PX, Squares, measure_squares
 from macs_deploy.core.types import Array, Bytes, Mask
-from macs_deploy.core.volumes import Volume, VolumeLike, open_volume, pixel_size_nm
+from macs_deploy.core.volumes import Volume
 
 REMEMBERED_SECTIONS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Part of a section at the model's pixel size. The masks have one entry per square."""
+    """Part of a section at the model's pixel size. All but `grey` have one entry per square."""
 
     grey: Bytes
     tissue: Mask
     padded: Mask
+    empty: Mask
     live: Mask
+    levels: Array
+    """(2, row, column): the mean and standard deviation that normalised each square."""
 
 
 class Feed:
-    """`factor` is the number of volume pixels along one model pixel."""
-
-    def __init__(self, volume: Volume, survey: Survey, factor: float = 1.0) -> None:
-        self.volume, self.survey, self.factor = volume, survey, factor
-        self._sampled_whole = is_sampled_whole(volume, factor)
+    def __init__(self, volume: Volume, survey: Survey) -> None:
+        self.volume, self.survey, self.factor = volume, survey, survey.factor
+        self._sampled_whole = is_sampled_whole(volume, self.factor)
         self._depth = depth = min(volume.chunks[0], 256)
 
         @cached(LRUCache(REMEMBERED_SECTIONS // depth), condition=threading.Condition())
-        def group(index: int) -> list[Levels]:
+        def group(index: int) -> list[Section]:
             sections = volume.box.z[index * depth : (index + 1) * depth]
-            return section_levels(volume, sections, factor, survey)
+            return survey_sections(volume, sections, survey)
 
         self._group = group
 
-    def levels(self, z: int) -> Levels:
+    def section(self, z: int) -> Section:
         return self._group(z // self._depth)[z % self._depth]
 
-    def prepare(self, raw: Array, z: int) -> Tile:
-        """`raw` is part of section `z`, with its corner on the grid of squares."""
+    def levels(self, z: int) -> Levels:
+        return self.section(z).levels
+
+    def prepare(self, raw: Array, box: Box) -> Tile:
+        """`raw` holds the pixels of `box`, which lies in one section."""
         image = resampled(raw, self.factor)
-        squares, floor = measure_squares(image), self.survey.floor
-        tissue = squares.tissue(floor)
+        squares = measure_squares(image)
         if self._sampled_whole and raw.shape == self.volume.shape[1:]:  # Saves measuring it twice.
-            levels = self.survey.section_levels(tissue_samples(image, tissue))
+            sample = TissueSample.of(image, squares, squares.tissue(self.survey.bar))
+            section = self.survey.section([sample])
         else:
-            levels = self.levels(z)
-        return Tile(normalise(image, levels), tissue, squares.padded, squares.live(floor))
+            section = self.section(box.z.start)
+        tile = Tile(
+            normalise(image, section.levels),
+            squares.tissue(section.bar),
+            squares.padded,
+            squares.empty,
+            squares.live(section.resin_below),
+            np.multiply.outer(section.levels, np.ones(squares.cut.shape)),
+        )
+        if section.exposure and exposure.other_tiles(squares, section.exposure, partial=True).any():
+            self._level_other_tiles(tile, image, box, section)
+        return tile
 
     def tile(self, box: Box) -> Tile:
-        return self.prepare(self.volume.read(box)[0], box.z.start)
+        return self.prepare(self.volume.read(box)[0], box)
 
+    def _level_other_tiles(self, tile: Tile, image: Array, box: Box, section: Section) -> None:
+        """Normalise anew the parts of `tile` that were imaged with another gain.
 
-def open_feed(
-    source: VolumeLike, manifest: Manifest, pixel_size: float | None, membranes: str
-) -> Feed:
-    volume = open_volume(source)
-    factor = manifest.resampling(pixel_size_nm(volume, pixel_size))
-    return Feed(volume, survey([volume], factor, membranes), factor)
+        This looks further than a block's halo, so it reads the surroundings itself.
+        """
+        assert section.exposure
+        step = max(int(SQUARE_PX * self.factor), SQUARE_PX)
+        margin = int((exposure.MARGIN_PX + REACH_PX) * self.factor)
+        # The surroundings begin a whole number of squares before the box, so both share a grid.
+        top, left = (min(margin, start) // step * step for start in box.start[1:])
+        y, x = (
+            range(box.y.start - top, box.y.stop + margin),
+            range(box.x.start - left, box.x.stop + margin),
+        )
+        wide = resampled(self.volume.read(Box(box.z, y, x) & self.volume.box)[0], self.factor)
+        squares: Squares = measure_squares(wide)
+        tiles = exposure.other_tiles(squares, section.exposure)
+        found = exposure.tile_levels(wide, squares.grain, tiles, squares.tissue(section.bar))
+
+        row, column = (int(n / self.factor) // SQUARE_PX for n in (top, left))
+        rows, columns = tile.live.shape
+        own, mean, std = (values[row : row + rows, column : column + columns] for values in found)
+        tile.levels[:, own] = mean[own], np.copysign(std[own], section.levels.std)
+        grey, pixels = (
+            values.reshape(rows, SQUARE_PX, columns, SQUARE_PX).swapaxes(1, 2)
+            for values in (tile.grey, image)
+        )
+        grey[own] = to_grey(pixels[own], *tile.levels[:, own, None, None])
+        tile.tissue[own] = tile.live[own]

@@ -39,6 +39,16 @@ def neighbourhood_sum(image: Array) -> Array:
     return total
 
 
+def window_sum(image: Array, radius: int) -> Array:
+    """Sums over the pixels within `radius` along both axes of a 2D image, with zero beyond it."""
+    side = 2 * radius + 1
+    real = np.result_type(image.dtype, np.int32)
+    totals = np.pad(image, (radius + 1, radius)).cumsum(0, real)
+    totals = (totals[side:] - totals[:-side]).cumsum(1, real)
+    sums: Array = totals[:, side:] - totals[:, :-side]
+    return sums
+
+
 def shrink(image: Array, factor: float) -> Array:
     """Average `factor` × `factor` pixels into one; below 1, interpolate. uint8 or float32."""
     if factor == 1:

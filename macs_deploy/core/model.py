@@ -23,6 +23,7 @@ SYMMETRIC_INT8 = "int8-symmetric"
 """int8 as TensorRT needs it."""
 GRAPHS = (*PRECISIONS, SYMMETRIC_INT8)
 MAX_RESAMPLING = 16
+MAX_ENLARGING = 4
 
 MANIFEST = "model.json"
 WEIGHTS = "weights.safetensors"
@@ -47,6 +48,11 @@ def read_versioned(kind: type[V], path: Path) -> V:
             f"{path} was written by a newer macs-deploy. Upgrade to read it.",
         )
         return kind.model_validate(fields)
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    # Not pydantic's own writer, which refuses file names that are not valid UTF-8.
+    path.write_text(json.dumps(record.model_dump(), indent=2) + "\n")
 
 
 class Parity(BaseModel):
@@ -112,6 +118,8 @@ class Manifest(Versioned):
     width: int | None = None
     pixel_size_nm: PositiveFloat | None = None
     pixel_size_range_nm: tuple[PositiveFloat, PositiveFloat] | None = None
+    usual_resampling: PositiveFloat | None = None
+    """If it was fitted to a volume of unknown pixel size: that volume's pixels along one of its."""
     halo_px: int = 0
     stride_px: PositiveInt = 16
     block_px: PositiveInt = 1024
@@ -137,17 +145,22 @@ class Manifest(Versioned):
     def resampling(self, pixel_size_nm: float | None) -> float:
         """How many of a volume's pixels to take as one, for it to fall in the model's range."""
         if not (pixel_size_nm and self.pixel_size_nm and self.pixel_size_range_nm):
-            return 1.0
+            return self.usual_resampling or 1.0
         low, high = self.pixel_size_range_nm
-        if low <= pixel_size_nm <= high:
-            return 1.0
-        factor = nearest_power_of_two(self.pixel_size_nm / pixel_size_nm)
+        ratio = nearest_power_of_two(self.pixel_size_nm / pixel_size_nm)
         require(
-            abs(math.log2(factor)) <= math.log2(MAX_RESAMPLING) and factor >= 1 / 4,
+            low <= pixel_size_nm <= high or 1 / MAX_ENLARGING <= ratio <= MAX_RESAMPLING,
             f"Pixels of {pixel_size_nm:g} nm are too far from the {low:.3g}–{high:.3g} nm that "
             f"{self.name} was trained for. If that size is wrong, give --pixel-size.",
         )
-        return factor
+        return self.nearest_resampling(pixel_size_nm)
+
+    def nearest_resampling(self, pixel_size_nm: float) -> float:
+        """The same, whether or not that much resampling is allowed."""
+        low, high = self.pixel_size_range_nm or (0, math.inf)
+        if not self.pixel_size_nm or low <= pixel_size_nm <= high:
+            return 1.0
+        return nearest_power_of_two(self.pixel_size_nm / pixel_size_nm)
 
 
 @dataclass(frozen=True)
@@ -157,7 +170,13 @@ class Model:
 
     @property
     def hash(self) -> str:
+        """Of its weights and graphs. A run knows its model by this."""
         return _digest(json.dumps(self.manifest.files, sort_keys=True).encode())
+
+    @property
+    def identity(self) -> str:
+        """Of all that decides its results, which includes the manifest's pixel sizes and halo."""
+        return _digest(json.dumps(self.manifest.model_dump(), sort_keys=True).encode())
 
     def is_or_was(self, hash: str) -> bool:
         return hash in (self.hash, *self.manifest.earlier_hashes)
@@ -199,7 +218,7 @@ def seal(folder: Path, manifest: Manifest) -> Model:
     if manifest.files and manifest.files != files:
         manifest.earlier_hashes.append(Model(folder, manifest).hash)
     manifest.files = files
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    write_record(folder / MANIFEST, manifest)
     return Model(folder, manifest)
 
 

@@ -1,23 +1,38 @@
 """Outputs that appear whole or not at all, can be continued, and never replace anything."""
 
+import errno
 import glob
 import hashlib
 import json
 import re
 import shutil
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from filelock import FileLock, Timeout
 
 from macs_deploy import __version__
-from macs_deploy.core.errors import MacsError, require
+from macs_deploy.core.errors import MacsError, TransientError, require
 
 KEY_LENGTH = 16
 PROBE_SECONDS = 5.0
 """Jobs that share an output may all test a stale lock at the same moment."""
+
+
+WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+class Watched(Protocol):
+    """An input that must stay as it is until the output appears, such as a volume."""
+
+    @property
+    def name(self) -> str: ...
+
+    def has_changed(self) -> bool: ...
 
 
 def job_key(*settings: object) -> str:
@@ -38,6 +53,17 @@ class Stage:
         return FileLock(self.path.with_name("turn"))
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one, and never a part."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise TransientError(f"Cannot write {path}: {error.strerror}") from error
+
+
 def is_free(out: Path) -> bool:
     return not out.exists() or (out.is_dir() and not any(out.iterdir()))
 
@@ -56,11 +82,13 @@ def staged(
     key: str,
     *,
     inputs: Sequence[str] = (),
+    watched: Sequence[Watched] = (),
     replace: bool = False,
     part: tuple[int, int] = (1, 1),
 ) -> Iterator[Stage]:
     """Build `out` in a locked folder beside it, and move it into place on success.
 
+    `out` may not lie inside one of `inputs`. If one of `watched` changes, the work is discarded.
     With `part` as (I, N), N jobs share the folder, and the last one to finish moves it.
     """
     require(not re.match(r"\w\w+:/", out.as_posix()), f"{out} is an address; outputs go to disk.")
@@ -82,7 +110,12 @@ def staged(
                     for lock in other.glob("lock-*"):
                         with FileLock(lock, timeout=0 if count == 1 else PROBE_SECONDS):
                             pass
-                yield stage
+                try:
+                    yield stage
+                except MacsError:  # A file that is replaced while it is read may look damaged.
+                    _require_unchanged(watched, stage)
+                    raise
+                _require_unchanged(watched, stage)
                 with stage.alone():
                     (folder / f"done-{number}").touch()
                     if len(list(folder.glob("done-*"))) < count:
@@ -90,7 +123,7 @@ def staged(
                     if replace:
                         out.rename(folder / "replaced")
                     require_free(out)
-                    stage.path.rename(out)
+                    _move_into_place(stage.path, out)
             except BaseException:
                 if (folder / "replaced").exists():
                     (folder / "replaced").rename(out)
@@ -100,9 +133,37 @@ def staged(
     except Timeout as error:
         raise MacsError(f"Another job is writing {out}. Wait, or choose another name.") from error
     except OSError as error:
-        raise MacsError(f"Cannot write {out}: {error.strerror or error}") from error
+        file = Path(error.filename) if isinstance(error.filename, str) else None
+        if error.errno in WRITE_ERRORS or (file and (file == out or _is_on_path(file, folder))):
+            raise TransientError(f"Cannot write {out}: {error.strerror}") from error
+        raise TransientError(f"The job for {out} has stopped: {error}") from error
     for spent in _stages_of(out):
         shutil.rmtree(spent, ignore_errors=True)
+
+
+def _require_unchanged(watched: Sequence[Watched], stage: Stage) -> None:
+    for item in watched:
+        if item.has_changed():
+            stage.checkpoint.unlink(missing_ok=True)
+            raise TransientError(
+                f"{item.name} changed while the job was reading it, so the result would mix old "
+                "and new. Nothing was written. Run the job again when the volume is complete."
+            )
+
+
+def _move_into_place(built: Path, out: Path) -> None:
+    if not (built.is_dir() and out.is_dir() and (out.is_mount() or out.samefile("."))):
+        built.rename(out)
+        return
+    # The empty folder itself has to stay. The record, which marks the output as whole, goes last.
+    for child in sorted(
+        built.iterdir(), key=lambda path: path.suffix == ".json" or path.name == ".zattrs"
+    ):
+        shutil.move(child, out)
+
+
+def _is_on_path(file: Path, folder: Path) -> bool:
+    return file.is_relative_to(folder) or folder.is_relative_to(file)
 
 
 def _stages_of(out: Path) -> set[Path]:

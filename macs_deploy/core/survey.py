@@ -1,4 +1,4 @@
-"""What is settled about a volume before a job: where grey levels lie, and which way up.
+"""What is settled about a volume before a job: its grey levels, and what its tissue looks like.
 
 Samples sit at places that follow from the volume's shape alone, so the file format, the blocks
 and the region of a job cannot show in the result.
@@ -6,60 +6,137 @@ and the region of a job cannot show in the result.
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice, product
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from macs_deploy.core.box import Box
-from macs_deploy.core.errors import MacsError, require_choice
+from macs_deploy.core.errors import MacsError
+from macs_deploy.core.exposure import Exposure, usual_exposure
 from macs_deploy.core.grid import pad_to, repeat, shrink
-from macs_deploy.core.intensity import Levels, measure_levels, normalise, ridge_sign
+from macs_deploy.core.intensity import Levels, measure_levels, standardise
 from macs_deploy.core.progress import log
-from macs_deploy.core.tissue import SQUARE_PX, Squares, measure_squares
+from macs_deploy.core.tissue import (
+    LEAST_CORRELATION,
+    RESIN_CORRELATION,
+    SQUARE_PX,
+    Bar,
+    Squares,
+    measure_squares,
+)
 from macs_deploy.core.types import Array, Bytes, Mask
 from macs_deploy.core.volumes import Volume
 
-CONTRASTS = ("auto", "dark", "bright")
 WINDOW_PX = 128
 WINDOWS_PER_AXIS = 6
 SECTIONS = 6
 ENOUGH_WINDOWS = 16
-FAINTEST_TISSUE = 0.17
-"""As a share of the structure of the volume's strong tissue."""
+KEPT_WINDOWS = 48
+FAINTEST_TISSUE = 0.2
+"""As a share of the amplitude of strong tissue. The emptiest cytoplasm of snemi3d has 0.3."""
+LEAST_SQUARES = 4
+"""With less tissue than this in its sample, a section takes the volume's grey levels."""
 LONG_SEARCH_PX = 10**9
 READ_BYTES = 32 << 20
 BATCH_PX = 1 << 20
 SHORT_ROW_PX = 8192
 
+Place = tuple[int, Box]
+"""The index of one of the surveyed volumes, and a window in it."""
+
+
+class Section(NamedTuple):
+    """How one section is normalised, and how its tissue is told from resin."""
+
+    levels: Levels
+    bar: Bar
+    resin_below: float
+    exposure: Exposure | None
+    """None if its sample holds no tissue."""
+
 
 @dataclass(frozen=True)
 class Survey:
+    factor: float
+    """The number of volume pixels along one model pixel."""
     levels: Levels
     """Of the whole volume; they serve sections whose own sample holds too little tissue."""
-    floor: float
-    """Structure below this, in grey levels, is resin."""
+    bar: Bar
     windows: list[Bytes] = field(repr=False, compare=False)
     """A few normalised pieces of tissue, for spot checks."""
+    places: list[Place] = field(repr=False, compare=False)
+    """Where they lie."""
 
     @property
     def bright_membranes(self) -> bool:
         return self.levels.std < 0
 
-    def section_levels(self, samples: Array) -> Levels:
-        mean, std = measure_levels(samples) if len(samples) >= 256 else self.levels
-        return Levels(mean, -abs(std) if self.bright_membranes else abs(std))
+    @property
+    def membranes(self) -> str:
+        return "bright" if self.bright_membranes else "dark"
+
+    def inverted(self) -> Self:
+        levels = Levels(self.levels.mean, -self.levels.std)
+        return replace(self, levels=levels, windows=[~grey for grey in self.windows])
+
+    def section(self, pieces: Sequence["TissueSample"]) -> Section:
+        pixels, grain, mean, amplitude = map(np.concatenate, zip(*pieces, strict=True))
+        if len(pixels) < LEAST_SQUARES:
+            # Nothing here looks like tissue, so less is needed to be sure of resin.
+            doubtless = max(RESIN_CORRELATION, 0.6 * self.bar.correlation)
+            return Section(self.levels, self.bar, doubtless, None)
+        exposure = usual_exposure(grain, mean, amplitude)
+        if (odd := exposure.differs(grain, mean)).mean() > 0.1:  # Tiles, rather than organelles.
+            pixels, amplitude = pixels[~odd], amplitude[~odd]
+        own = measure_levels(pixels.ravel())
+        strong = float(np.sort(amplitude)[len(amplitude) * 3 // 4])
+        return Section(
+            Levels(own.mean, -own.std if self.bright_membranes else own.std),
+            self.bar._replace(amplitude=FAINTEST_TISSUE * strong),
+            RESIN_CORRELATION,
+            exposure,
+        )
+
+
+class TissueSample(NamedTuple):
+    """Some of the pixels of each square of tissue in an image, and that square's statistics."""
+
+    pixels: Array
+    grain: Array
+    mean: Array
+    amplitude: Array
+
+    @classmethod
+    def of(cls, image: Array, squares: Squares, tissue: Mask) -> Self:
+        rows, columns = tissue.shape
+        sparse = image[2::4, 2::4].reshape(rows, SQUARE_PX // 4, columns, -1).swapaxes(1, 2)
+        statistics = squares.grain, squares.mean, squares.amplitude
+        return cls(sparse[tissue], *(values[tissue] for values in statistics))
 
 
 def resampled(image: Array, factor: float) -> Array:
-    """`image` at the model's pixel size, filled up to whole squares."""
+    """`image` at the model's pixel size, without NaN, and filled up to whole squares."""
+    image = without_nan(image)
     return pad_to(image if factor == 1 else shrink(image.astype(np.float32), factor), SQUARE_PX)
 
 
-def survey(volumes: Sequence[Volume], factor: float = 1.0, contrast: str = "auto") -> Survey:
-    """Several volumes are surveyed as one, as the images of a dataset are."""
-    require_choice("--membranes", contrast, CONTRASTS)
-    whole = _survey(_search(volumes, factor), contrast)
+def without_nan(image: Array) -> Array:
+    """NaN and infinity become the mean of their square, so that a wide area of them is padding."""
+    if image.dtype.kind != "f" or np.isfinite(image).all():
+        return image
+    whole = pad_to(image, SQUARE_PX)
+    squares = whole.reshape(len(whole) // SQUARE_PX, SQUARE_PX, -1, SQUARE_PX)
+    known = np.isfinite(squares)
+    means = squares.sum((1, 3), np.float64, where=known) / np.maximum(known.sum((1, 3)), 1)
+    fill = repeat(means.astype(image.dtype), SQUARE_PX)[: len(image), : image.shape[1]]
+    return np.where(np.isfinite(image), image, fill)
+
+
+def survey(volumes: Sequence[Volume], factor: float = 1.0) -> Survey:
+    """As if membranes were dark. Several volumes count as one, as the images of a dataset do."""
+    whole = _survey(_search(volumes, factor), volumes, factor)
     if whole is None:
         raise MacsError(
             f"{volumes[0].name} holds no tissue: it is blank, or noise without structure."
@@ -67,52 +144,71 @@ def survey(volumes: Sequence[Volume], factor: float = 1.0, contrast: str = "auto
     return whole
 
 
-def quick_survey(volume: Volume) -> Survey | None:
+def quick_survey(volume: Volume, factor: float) -> Survey | None:
     """From the first sample alone, which may miss sparse tissue."""
-    return _survey(islice(_search([volume], 1.0), 1), "auto")
+    return _survey(islice(_search([volume], factor), 1), [volume], factor)
 
 
-def _survey(batches: Iterator[Iterator[Array]], contrast: str) -> Survey | None:
-    found: list[tuple[Array, Squares]] = []
-    for images in batches:
-        pieces = (
-            image[part.slices[1:]]
-            for image in images
-            if image.min() < image.max()
-            for part in Box.of_image(image).split((1, WINDOW_PX, WINDOW_PX))
-        )
-        for stack in _stacked(pieces):
-            squares = measure_squares(stack)
-            kept = np.flatnonzero(squares.tissue(0).mean((1, 2)) > 0.5).tolist()
-            found += [(stack[i].copy(), squares[i]) for i in kept]
+def _survey(
+    batches: Iterator[list[Place]], volumes: Sequence[Volume], factor: float
+) -> Survey | None:
+    found: list[tuple[Place, Array, Squares]] = []
+    waiting: deque[Place] = deque()
+
+    def windows(batch: list[Place]) -> Iterator[Array]:
+        for index, box in batch:
+            image = resampled(volumes[index].read(box)[0], factor)
+            if image.min() < image.max():
+                for part in Box.of_image(image).split((1, WINDOW_PX, WINDOW_PX)):
+                    y, x = (
+                        axis[int(own.start * factor) : int(own.stop * factor)]
+                        for axis, own in zip(box.axes[1:], part.axes[1:], strict=True)
+                    )
+                    waiting.append((index, Box(box.z, y, x)))
+                    yield image[part.slices[1:]]
+
+    for batch in batches:
+        for stack in _stacked(windows(batch)):
+            squares, places = measure_squares(stack), [waiting.popleft() for _ in stack]
+            kept = np.flatnonzero(_is_structured(squares)).tolist()
+            found += [(places[i], stack[i].copy(), squares[i]) for i in kept]
         if len(found) >= ENOUGH_WINDOWS:
             break
     if not found:
         return None
 
-    structure = np.concatenate([squares.structure.ravel() for _, squares in found])
-    floor = FAINTEST_TISSUE * float(np.percentile(structure, 95))
-    marked = [(w, squares, squares.tissue(floor)) for w, squares in found]
-    marked = [entry for entry in marked if entry[2].mean() > 0.5] or marked
-    levels = measure_levels(np.concatenate([tissue_samples(w, tissue) for w, _, tissue in marked]))
-    # A padding edge is the strongest line there is, so such windows get no vote on polarity.
-    windows = [w for w, s, _ in marked if not s.padded.any()] or [w for w, *_ in marked]
-    windows = windows[:: 1 + len(windows) // 48]
-    greys = [normalise(w, measure_levels(w[::2, ::2].ravel())) for w in windows]
-    if contrast == "auto":
-        contrast = "bright" if np.mean([ridge_sign(grey) for grey in greys]) < 0 else "dark"
-    if contrast == "bright":
-        return Survey(Levels(levels.mean, -levels.std), floor, [~grey for grey in greys])
-    return Survey(levels, floor, greys)
+    # Each window is summed up by its middling square, and the strongest windows set the bar.
+    middling = [[np.median(v[~s.cut]) for v in (s.near, s.amplitude)] for *_, s in found]
+    correlation, amplitude = np.percentile(middling, 90, axis=0).tolist()
+    bar = Bar(min(max(correlation / 2, LEAST_CORRELATION), 0.25), FAINTEST_TISSUE * amplitude)
+    found = [entry for entry in found if entry[2].tissue(bar).mean() > 0.5] or found
+    levels = measure_levels(np.concatenate([w[2::4, 2::4][_sparse(~s.cut)] for _, w, s in found]))
+    found = [entry for entry in found if not entry[2].cut.any()] or found
+    places, images, _ = zip(*found[:: 1 + len(found) // KEPT_WINDOWS], strict=True)
+    return Survey(factor, levels, bar, list(map(standardise, images)), list(places))
 
 
-def section_levels(volume: Volume, sections: range, factor: float, whole: Survey) -> list[Levels]:
-    """Each section's own levels, from its tissue. Sections that share chunks are read together."""
-    samples: list[list[Array]] = [[] for _ in sections]
+def _is_structured(squares: Squares) -> Mask:
+    """For each of a stack of windows: might it be tissue? Then it has a say in what tissue is."""
+    usable = ~squares.cut
+    near, far = ((values * usable).mean((1, 2)) for values in (squares.near, squares.far))
+    structured: Mask = (near > 1.5 * LEAST_CORRELATION) | (
+        (near > LEAST_CORRELATION) & (far > 0.03)
+    )
+    return structured & (usable.mean((1, 2)) > 0.5)
+
+
+def _sparse(squares: Mask) -> Mask:
+    return repeat(squares, SQUARE_PX // 4)
+
+
+def survey_sections(volume: Volume, sections: range, whole: Survey) -> list[Section]:
+    """Each from a sample of its own tissue. Sections that share chunks are read together."""
+    samples: list[list[TissueSample]] = [[] for _ in sections]
     owners: deque[int] = deque()
 
     def images() -> Iterator[Array]:
-        for windows in _read_together(volume, _windows(volume, sections, factor)):
+        for windows in _read_together(volume, _windows(volume, sections, whole.factor)):
             box = Box.around(windows)
             depth = max(1, READ_BYTES // (box.size // len(sections) * volume.dtype.itemsize))
             for part in box.split((depth, *volume.shape[1:])):
@@ -120,12 +216,13 @@ def section_levels(volume: Volume, sections: range, factor: float, whole: Survey
                     for x in (window.x for window in windows):
                         image = raw[:, x.start - box.x.start : x.stop - box.x.start]
                         owners.append(z - sections.start)
-                        yield resampled(image, factor)
+                        yield resampled(image, whole.factor)
 
     for stack in _stacked(images()):
-        for image, tissue in zip(stack, measure_squares(stack).tissue(whole.floor), strict=True):
-            samples[owners.popleft()].append(tissue_samples(image, tissue))
-    return [whole.section_levels(values) for values in map(np.concatenate, samples)]
+        squares = measure_squares(stack)
+        for i, tissue in enumerate(squares.tissue(whole.bar)):
+            samples[owners.popleft()].append(TissueSample.of(stack[i], squares[i], tissue))
+    return list(map(whole.section, samples))
 
 
 def is_sampled_whole(volume: Volume, factor: float) -> bool:
@@ -147,11 +244,6 @@ def _read_together(volume: Volume, windows: list[Box]) -> list[list[Box]]:
     return [[window] for window in windows]
 
 
-def tissue_samples(image: Array, tissue: Mask) -> Array:
-    sparse = image[2::4, 2::4]
-    return sparse.flatten() if tissue.all() else sparse[repeat(tissue, SQUARE_PX // 4)]
-
-
 def _windows(volume: Volume, sections: range, factor: float) -> list[Box]:
     """A grid of windows over the sections; a short axis is taken whole."""
     side = int(WINDOW_PX * factor)
@@ -165,27 +257,27 @@ def _windows(volume: Volume, sections: range, factor: float) -> list[Box]:
     return [Box(sections, y, x) for y, x in product(*map(spans, volume.shape[1:]))]
 
 
-def _search(volumes: Sequence[Volume], factor: float) -> Iterator[Iterator[Array]]:
+def _search(volumes: Sequence[Volume], factor: float) -> Iterator[list[Place]]:
     """First the windows of a few sections; then, for sparse tissue, everything in random order."""
     depths = np.cumsum([0] + [volume.shape[0] for volume in volumes])
 
-    def locate(index: int) -> tuple[Volume, int]:
+    def locate(index: int) -> tuple[int, int]:
         which = int(np.searchsorted(depths, index, side="right")) - 1
-        return volumes[which], int(index - depths[which])
+        return which, int(index - depths[which])
 
     picks = np.unique(((np.arange(SECTIONS) + 0.5) / SECTIONS * depths[-1]).astype(int))
-    yield (
-        resampled(volume.read(window)[0], factor)
-        for volume, z in map(locate, picks)
-        for window in _windows(volume, range(z, z + 1), factor)
-    )
+    yield [
+        (which, window)
+        for which, z in map(locate, picks)
+        for window in _windows(volumes[which], range(z, z + 1), factor)
+    ]
     side = int(8 * WINDOW_PX * factor)
     if sum(volume.box.size for volume in volumes) > LONG_SEARCH_PX:
         log.info("A first sample holds little tissue; looking through the volume for more.")
     # Sections that are no larger than that, the first batch has already seen whole.
     for index in np.random.default_rng(0).permutation(depths[-1]):
-        volume, z = locate(index)
-        if max(volume.shape[1:]) <= side and index in picks:
+        which, z = locate(index)
+        if max(volumes[which].shape[1:]) <= side and index in picks:
             continue
-        for part in volume.box.section(z).split((1, side, side)):
-            yield iter([resampled(volume.read(part)[0], factor)])
+        for part in volumes[which].box.section(z).split((1, side, side)):
+            yield [(which, part)]

@@ -3,11 +3,12 @@
 import json
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Self
 
 from macs_deploy.core.types import Triple
+from macs_serving.coverage import Coverage
 from macs_serving.plan import Plan
 
 
@@ -19,7 +20,7 @@ class Checkpoint:
     output: Path
     key: str
     block: Triple
-    done_px: int = 0
+    done: Coverage = Coverage()  # noqa: RUF009
 
     @classmethod
     def resume(cls, file: Path, output: Path, plan: Plan, multiple_px: int) -> Self:
@@ -30,21 +31,21 @@ class Checkpoint:
         """
         fresh = cls(file, output, plan.key, plan.block_shape(multiple_px))
         if entry := _read(file).get(output.name):
-            key, (depth, height, width), done_px = entry
+            key, (depth, height, width), counts = entry
             fits = plan.block_px is None or height * width <= fresh.block[1] * fresh.block[2]
-            if key == plan.key and done_px and fits and output.exists():
-                return cls(file, output, key, (depth, height, width), done_px)
+            if key == plan.key and any(counts) and fits and output.exists():
+                return cls(file, output, key, (depth, height, width), Coverage(*counts))
         fresh.restart(fresh.block)
         return fresh
 
     @classmethod
     def of_shard(cls, file: Path, output: Path, plan: Plan, block: Triple) -> Self:
         """The output is shared with other shards, and so is never cleared."""
-        key, _, done_px = _read(file).get(output.name, ("", block, 0))
-        return cls(file, output, plan.key, block, done_px if key == plan.key else 0)
+        key, _, counts = _read(file).get(output.name, ("", block, []))
+        return cls(file, output, plan.key, block, Coverage(*counts if key == plan.key else []))
 
     def restart(self, block: Triple) -> None:
-        self.block, self.done_px = block, 0
+        self.block, self.done = block, Coverage()
         if self.file.exists():
             self.save()
         if self.output.is_dir():
@@ -52,7 +53,7 @@ class Checkpoint:
         self.output.unlink(missing_ok=True)
 
     def save(self) -> None:
-        entries = _read(self.file) | {self.output.name: (self.key, self.block, self.done_px)}
+        entries = _read(self.file) | {self.output.name: (self.key, self.block, astuple(self.done))}
         draft = self.file.with_suffix(".draft")
         with draft.open("w") as file:
             json.dump(entries, file)
@@ -61,5 +62,5 @@ class Checkpoint:
         draft.replace(self.file)
 
 
-def _read(file: Path) -> dict[str, tuple[str, Triple, int]]:
+def _read(file: Path) -> dict[str, tuple[str, Triple, list[int]]]:
     return dict(json.loads(file.read_bytes())) if file.exists() else {}

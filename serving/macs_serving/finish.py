@@ -6,23 +6,39 @@ from functools import partial
 from macs_deploy.core.errors import NoPatches
 from macs_deploy.core.progress import log
 from macs_deploy.core.threads import ordered_map
-from macs_serving.crops import make_folders, write_crop
+from macs_serving.crops import OUTPUTS, make_folders, write_crop
 from macs_serving.plan import Plan
 from macs_serving.report import MAX_CARDS, Card, make_card, write_report
 from macs_serving.run import Patch, Run, VolumeRecord
-from macs_serving.selection import choose
+from macs_serving.selection import Past, choose
 from macs_serving.selection.grid import Grid
+from macs_serving.whereabouts import shows_patches
 
 
-def finish_run(
-    run: Run, earlier: Sequence[Run], plan_crops: Callable[[VolumeRecord], Plan]
-) -> None:
-    """Fills in `run`'s queue; the caller saves the record."""
+def finish_run(run: Run, earlier: Sequence[Run], plan_of: Callable[[str], Plan]) -> None:
+    """Fills in `run`'s queue; the caller saves the record. `plan_of` takes a volume's name."""
     record, settings = run.record, run.record.settings
     grids = [
         Grid(volume, run.path / volume.scores, settings.patch // 2) for volume in record.volumes
     ]
-    record.patches = choose(grids, settings, earlier)
+
+    def past(volume: VolumeRecord) -> Past:
+        """The earlier runs' patches that lie in this volume, whatever it was called then."""
+        found = Past()
+        for other, its in ((other, its) for other in earlier for its in other.record.volumes):
+            if its.is_known_as(volume) or (
+                its.shape == volume.shape and shows_patches(plan_of(volume.name).volume, other, its)
+            ):
+                found.queued += [patch.box for patch in other.queue if patch.volume == its.name]
+                found.rejected += [
+                    patch.box for patch in other.rejected() if patch.volume == its.name
+                ]
+        return found
+
+    pasts = [past(volume) for volume in record.volumes]
+    if earlier and not any(p.queued for p in pasts):
+        log.warning("The excluded runs are of other volumes, so no patch is kept out.")
+    record.patches = choose(grids, settings, pasts)
     if not run.queue:
         raise NoPatches(
             f"No patch of {settings.patch} px lies wholly in tissue"
@@ -40,7 +56,7 @@ def finish_run(
     cards: dict[int, Card] = {}
     for volume in record.volumes:
         if patches := [patch for patch in run.queue if patch.volume == volume.name]:
-            plan = plan_crops(volume)
+            plan = plan_of(volume.name).for_crops(OUTPUTS)
             # In file order, so that neighbours share what has been decoded.
             patches.sort(key=lambda p: (p.z // plan.volume.chunks[0], p.y, p.x))
             made = ordered_map(partial(crop, plan), patches, plan.threads)

@@ -17,10 +17,11 @@ from functools import partial
 from typing import Any
 
 from macs_deploy.core.box import Box
-from macs_deploy.core.errors import MacsError
+from macs_deploy.core.errors import MacsError, TransientError
 from macs_deploy.core.threads import ordered_map
 from macs_deploy.core.types import Array
 from macs_serving.channel import Channel, open_ends
+from macs_serving.coverage import Coverage
 from macs_serving.job import Job, can_travel, in_tasks
 from macs_serving.pipeline import Store, Work, Workers
 from macs_serving.plan import Plan
@@ -73,7 +74,7 @@ class Helped(Workers):
 
     def compute(
         self, plan: Plan, work: Work, blocks: Iterable[Box], store: Store
-    ) -> Generator[int, None, None]:
+    ) -> Generator[Coverage, None, None]:
         if not (count := helper_count(plan)):
             return super().compute(plan, work, blocks, store)
         self._hire(count)
@@ -82,23 +83,24 @@ class Helped(Workers):
             store(box, [values.copy() for values in results])
 
         # The survey's windows serve spot checks, which a helper does not make.
-        job = replace(Job.of(plan), threads=1, survey=replace(plan.feed.survey, windows=[]))
+        job = replace(
+            Job.of(plan), threads=1, survey=replace(plan.feed.survey, windows=[], places=[])
+        )
         services: dict[str, Callable[..., object]] = {
             "run": plan.engine.run,
             "expect": plan.engine.expect,
             "store": store_copies,
         }
 
-        def run(task: list[Box]) -> int:
+        def run(task: list[Box]) -> Coverage:
             helper = self._idle.get()
             try:
-                helper.do((job, work, task), services)
+                return helper.do((job, work, task), services)
             except BaseException:
                 helper = _Helper()  # The old one may be in the middle of its task.
                 raise
             finally:
                 self._idle.put(helper)
-            return sum(block.size for block in task)
 
         _, height, width = work.block
         # Where a section decodes as a whole, a second helper would only decode it again.
@@ -121,19 +123,21 @@ class _Helper:
             os.close(descriptor)
         weakref.finalize(self, _end, process)
 
-    def do(self, task: object, services: dict[str, Callable[..., object]]) -> None:
+    def do(self, task: object, services: dict[str, Callable[..., object]]) -> Coverage:
         name, arguments = self._exchange(task)
         while name in services:
             name, arguments = self._exchange(services[name](*arguments))
-        if error := arguments[0]:
-            raise error
+        outcome: Coverage | MacsError = arguments[0]
+        if isinstance(outcome, MacsError):
+            raise outcome
+        return outcome
 
     def _exchange(self, message: object) -> Any:
         try:
             self._channel.send(message)
             return self._channel.receive()
         except (EOFError, ConnectionError):
-            raise MacsError(
+            raise TransientError(
                 "A helper process has died, perhaps for lack of memory. "
                 "Run this again to continue; fewer --threads need less."
             ) from None
@@ -152,15 +156,15 @@ def _serve(channel: Channel) -> None:
     plan: Plan | None = None
     job, work, blocks = channel.receive()
     while True:
-        error = None
+        outcome: Coverage | MacsError
         try:
             if not plan or plan.key != job.key:
                 engine = Engine(partial(ask, "run"), job.choice, partial(ask, "expect"))
                 plan = replace(job.plan(), local_engine=engine)
-            list(Workers().compute(plan, work, blocks, partial(ask, "store")))
+            outcome = sum(Workers().compute(plan, work, blocks, partial(ask, "store")), Coverage())
         except MacsError as failure:
-            error = failure
-        job, work, blocks = ask("done", error)
+            outcome = failure
+        job, work, blocks = ask("done", outcome)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from macs_deploy.core.grid import pad_to, pool_sum, repeat, shrink
 from macs_deploy.core.runner import POOL_PX, PROBABILITY, run_image
 from macs_deploy.core.tissue import SQUARE_PX
 from macs_deploy.core.types import Array, Bytes, Mask, Triple
+from macs_serving.coverage import Coverage
 from macs_serving.plan import Plan
 from macs_serving.runtimes.catalogue import is_wide
 
@@ -32,12 +33,21 @@ class Inferred:
     """The user's mask over `box`."""
 
     def pixels(self, name: str) -> Bytes:
-        """A uint8 output over `box`, with zero away from tissue and outside the mask."""
+        """A uint8 output over `box`, with zero in padding, plain resin, and outside the mask."""
         values = self.outputs[name]
         if not self.tile.live.all():
             values = values * repeat(self.tile.live, SQUARE_PX)[: len(values), : values.shape[1]]
         values = shrink(values, 1 / self.factor)[self.box.within(self.read)[1:]]
         return values if self.inside is True else values * self.inside
+
+    def levels(self) -> tuple[float, float]:
+        """The mean and standard deviation that normalised the middle of `box`."""
+        row, column = (
+            int((axis[len(axis) // 2] - origin) / self.factor) // SQUARE_PX
+            for axis, origin in zip(self.box.axes[1:], self.read.start[1:], strict=True)
+        )
+        mean, std = self.tile.levels[:, row, column].tolist()
+        return mean, std
 
     def pooled(self, values: Array, step_px: int) -> Array:
         """A map with one value per `step_px` model pixels, as one per 16 px of `box`."""
@@ -49,25 +59,43 @@ class Inferred:
         return values[..., *self.box.coarsen(POOL_PX).within(self.read.coarsen(POOL_PX))[1:]]
 
 
-def infer(plan: Plan, box: Box, raw: Array | None = None) -> Inferred | None:
+def infer(plan: Plan, box: Box, raw: Array | None = None) -> tuple[Inferred | None, Coverage]:
     """`raw` is the section over `plan.with_halo(box)`. Blank or masked boxes cost no inference."""
     inside = plan.mask.inside(box) if plan.mask else True
     if inside is False:
-        return None
+        return None, Coverage(masked=box.size)
+    wanted = box.size if inside is True else int(np.count_nonzero(inside))
+    masked = Coverage(masked=box.size - wanted)
     read, factor = plan.with_halo(box), plan.feed.factor
     raw = plan.volume.read(read)[0] if raw is None else raw
     if raw[0, 0] == raw[-1, -1] and raw.min() == raw.max():
-        return None
-    tile = plan.feed.prepare(raw, box.z.start)
+        return None, masked + Coverage(blank=wanted)
+    tile = plan.feed.prepare(raw, read)
+    blank, dead = (_pixels_in(m, box, read, factor, inside) for m in (tile.empty, ~tile.live))
+    coverage = masked + Coverage(predicted=wanted - dead, blank=blank, resin=dead - blank)
     if not tile.live.any():
-        return None
+        return None, coverage
     height, width = _image_shape(plan, read)
     grey = pad_to(tile.grey, plan.model.manifest.stride_px)[:height, :width]
     outputs = run_image(plan.engine.run, grey)
     # The graph's stride may be coarser than the squares; what it added is cut off again.
     rows, columns = tile.grey.shape
     outputs = {k: v[:rows, :columns] if v.dtype == np.uint8 else v for k, v in outputs.items()}
-    return Inferred(box, read, factor, tile, outputs, inside)
+    return Inferred(box, read, factor, tile, outputs, inside), coverage
+
+
+def _pixels_in(squares: Mask, box: Box, read: Box, factor: float, inside: Mask | bool) -> int:
+    """How many pixels of `box` lie inside the mask and in the marked `squares` of `read`."""
+    if not squares.any():
+        return 0
+    rows, columns = (
+        (np.arange(len(axis)) + axis.start - origin) // int(SQUARE_PX * factor)
+        for axis, origin in zip(box.axes[1:], read.start[1:], strict=True)
+    )
+    if inside is True:
+        heights, widths = map(np.bincount, (rows, columns))
+        return int(heights @ squares[: len(heights), : len(widths)] @ widths)
+    return int(np.count_nonzero(squares.take(columns, 1).take(rows, 0) & inside))
 
 
 def _image_shape(plan: Plan, read: Box) -> tuple[int, int]:
@@ -96,6 +124,6 @@ def predict_box(plan: Plan, box: Box) -> Bytes:
     """Membrane probability over one section's box, in memory."""
     probability = np.zeros(box.shape[1:], np.uint8)
     for part in box.split(plan.block_shape(1)):
-        if result := infer(plan, part):
+        if result := infer(plan, part)[0]:
             probability[part.within(box)[1:]] = result.pixels(PROBABILITY)
     return probability

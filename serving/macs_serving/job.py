@@ -29,7 +29,6 @@ class Job:
     mask: str | None
     model: ModelRecord
     survey: Survey
-    factor: float
     extent: Box
     outputs: Sequence[str]
     choice: Choice
@@ -48,7 +47,6 @@ class Job:
             plan.mask.volume.name if plan.mask else None,
             ModelRecord.of(plan.model),
             plan.feed.survey,
-            plan.feed.factor,
             plan.extent,
             plan.outputs,
             plan.choice,
@@ -59,14 +57,14 @@ class Job:
     def plan(self) -> Plan:
         volume = open_volume(self.volume)
         plan = Plan(
-            Feed(volume, self.survey, self.factor),
+            Feed(volume, self.survey),
             self.model.open(),
             self.extent,
             self.outputs,
             self.choice,
             self.threads,
             self.load_module,
-            mask=JobMask(open_volume(self.mask), volume.shape) if self.mask else None,
+            mask=JobMask(self.mask, volume.shape) if self.mask else None,
         )
         require(
             plan.key == self.key,

@@ -16,6 +16,7 @@ from macs_deploy.core.box import Box, ceil_div
 from macs_deploy.core.errors import explained, require
 from macs_deploy.core.grid import shrink
 from macs_deploy.core.types import Array, Triple
+from macs_deploy.core.volumes.kvstore import on_disk
 from macs_serving.inference import Inferred
 from macs_serving.plan import Plan
 
@@ -68,8 +69,7 @@ class ZarrSink:
                 "dimension_separator": "/",
                 "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 0},
             }
-            kvstore = {"driver": "file", "path": str(path / str(level))}
-            spec = {"driver": "zarr", "kvstore": kvstore, "metadata": metadata}
+            spec = {"driver": "zarr", "kvstore": on_disk(path / str(level)), "metadata": metadata}
             with explained(f"Cannot write {path}"):
                 self._levels.append(ts.open(spec, create=True, open=True).result())
         (path / ".zgroup").write_text(json.dumps({"zarr_format": 2}))

@@ -4,16 +4,21 @@ import numpy as np
 
 from macs_deploy.core.box import Box, ceil_div
 from macs_deploy.core.errors import require
-from macs_deploy.core.types import Mask, Triple
-from macs_deploy.core.volumes import Volume
-from macs_deploy.core.volumes.volume import decoded
+from macs_deploy.core.types import Array, Mask, Triple
+from macs_deploy.core.volumes import Volume, VolumeLike, open_volume
+from macs_deploy.core.volumes.volume import alpha_channel, colour_channels, decoded
+
+
+def open_mask(source: VolumeLike) -> Volume:
+    """A mask means its stored values. Fiji shows 255 as black in many masks, but 255 is inside."""
+    return open_volume(source, stored=True)
 
 
 class JobMask:
     """It spans the whole volume, at the same or any lower resolution."""
 
-    def __init__(self, volume: Volume, shape: Triple) -> None:
-        self.volume = volume
+    def __init__(self, source: VolumeLike, shape: Triple) -> None:
+        self.volume = volume = open_mask(source)
         (_, height, width), (_, rows, columns) = shape, volume.shape
         require(
             all(m <= n for m, n in zip(volume.shape, shape, strict=True))
@@ -37,13 +42,23 @@ class JobMask:
             self.volume.box.z[first : first + depth], range(y[0], y[-1] + 1), range(x[0], x[-1] + 1)
         )
         bits = decoded(
-            (self._token, part), lambda: np.packbits(self.volume.read(part, colour=True) != 0, -1)
+            (self._token, part), lambda: np.packbits(_not_zero(self.volume.read_channels(part)), -1)
         )
         coarse = np.unpackbits(bits[z[0] - first], -1, count=len(part.x)).view(bool)
         if coarse.all() or not coarse.any():
             return bool(coarse.flat[0])
         fine: Mask = coarse.take(x - x[0], 1).take(y - y[0], 0)
         return fine
+
+
+def _not_zero(values: Array) -> Mask:
+    """NaN and transparent pixels count as zero."""
+    if values.ndim == 3:
+        set_: Mask = (values > 0) | (values < 0)
+        return set_
+    alpha = alpha_channel(values)
+    coloured: Mask = np.any(colour_channels(values) != 0, axis=-1)
+    return coloured if alpha is None else coloured & (alpha != 0)
 
 
 def _step(length: int, coarse: int) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from macs_deploy.core.errors import require
 from macs_deploy.core.progress import log
+from macs_serving.coverage import Coverage
 from macs_serving.run import Run, VolumeRecord
 from macs_serving.scores import overlay_scores, scores_name
 
@@ -54,6 +55,11 @@ def _missing_shards(parts: Parts) -> list[str]:
             f"{first.path} and {run.path} are not shards of one job: the volume, the options or "
             "the number of shards differ.",
         )
+        require(
+            (part.resampling, part.membranes) == (volume.resampling, volume.membranes),
+            f"{first.path} and {run.path} chose different scales or polarities for {volume.name}. "
+            "Give every shard the same --pixel-size and --membranes.",
+        )
     given = {run.record.shard for run, _ in parts}
     return [name for n in range(count) if (name := f"{n + 1}/{count}") not in given]
 
@@ -65,5 +71,9 @@ def copy_scores(groups: Sequence[Parts], folder: Path) -> list[VolumeRecord]:
         shutil.copytree(run.path / part.scores, path)
         for shard, rest in others:
             overlay_scores(shard.path / rest.scores, path)
-        records.append(part.model_copy(update={"scores": path.name}))
+        # A shard that was named twice counts once.
+        counts = {each.record.shard: its.coverage for each, its in [(run, part), *others]}
+        known = list(filter(None, counts.values()))
+        coverage = sum(known, Coverage()) if len(known) == len(counts) else None
+        records.append(part.model_copy(update={"scores": path.name, "coverage": coverage}))
     return records

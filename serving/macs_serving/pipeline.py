@@ -16,6 +16,7 @@ from macs_deploy.core.progress import log, progress
 from macs_deploy.core.threads import ordered_map
 from macs_deploy.core.types import Array, Triple
 from macs_serving.checkpoint import Checkpoint
+from macs_serving.coverage import Coverage
 from macs_serving.inference import Inferred, infer, usual_image_shapes
 from macs_serving.plan import BLOCK_BYTES, Plan
 
@@ -54,18 +55,19 @@ class Workers:
 
     def compute(
         self, plan: Plan, work: Work, blocks: Iterable[Box], store: Store
-    ) -> Generator[int, None, None]:
-        """Store each tile's results, and yield counts of finished pixels in the blocks' order."""
+    ) -> Generator[Coverage, None, None]:
+        """Store each tile's results, and yield counts of its pixels, in the blocks' order."""
 
         def read(block: Box) -> tuple[Box, Array | None]:
             if plan.mask and all(plan.mask.inside(block.section(z)) is False for z in block.z):
                 return block, None
             return block, plan.volume.read(plan.with_halo(block))
 
-        def compute(tile: tuple[Box, Array | None]) -> int:
-            if result := infer(plan, *tile):
+        def compute(tile: tuple[Box, Array | None]) -> Coverage:
+            result, coverage = infer(plan, *tile)
+            if result:
                 store(result.box, [reduce(result) for reduce in work.reducers])
-            return tile[0].size
+            return coverage
 
         plan.engine.expect(usual_image_shapes(plan, work.block))
         largest = Box.of(work.block).grow(plan.halo_px) & plan.volume.box
@@ -92,12 +94,13 @@ def run_blocks(
     outputs: Sequence[tuple[Sink, Checkpoint]],
     title: str,
     workers: Workers,
-) -> float:
-    """Do what the checkpoints say is left of `region`, and return the seconds that it took."""
-    started = saved = time.monotonic()
+) -> Coverage:
+    """Do what the checkpoints say is left of `region`. Return the counts for all of it."""
+    saved = time.monotonic()
     work = Work(outputs[0][1].block, [sink.reduce for sink, _ in outputs])
-    if done := min(checkpoint.done_px for _, checkpoint in outputs):
-        log.info("Continuing a stopped job at %.0f%%.", 100 * done / region.size)
+    done = min((checkpoint.done for _, checkpoint in outputs), key=lambda counts: counts.total)
+    if done.total:
+        log.info("Continuing a stopped job at %.0f%%.", 100 * done.total / region.size)
 
     def store(box: Box, results: list[Array]) -> None:
         for (sink, _), values in zip(outputs, results, strict=True):
@@ -106,23 +109,27 @@ def run_blocks(
     def save() -> None:
         for sink, checkpoint in outputs:
             sink.flush()
-            checkpoint.done_px = done
+            checkpoint.done = done
             checkpoint.save()
         churned()
 
-    blocks = _remaining(region, work.block, done)
+    blocks = _remaining(region, work.block, done.total)
     with (
-        progress(title, region.size / 1e6, "Mpx", done / 1e6, volume=plan.volume.name) as advance,
+        progress(
+            title, region.size / 1e6, "Mpx", done.total / 1e6, volume=plan.volume.name
+        ) as advance,
         closing(workers.compute(plan, work, blocks, store)) as finished,
     ):
-        for pixels in finished:
-            done += pixels
-            advance(pixels / 1e6)
+        for coverage in finished:
+            done += coverage
+            advance(coverage.total / 1e6)
             if time.monotonic() - saved > CHECKPOINT_SECONDS:
                 save()
                 saved = time.monotonic()
     save()
-    return time.monotonic() - started
+    if done.total:
+        log.info("%s: %s.", plan.volume.name, done)
+    return done
 
 
 def _remaining(extent: Box, shape: Triple, done: int) -> Iterator[Box]:

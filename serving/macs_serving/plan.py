@@ -11,14 +11,15 @@ from macs_deploy.core.feed import Feed
 from macs_deploy.core.model import PRECISIONS, Model
 from macs_deploy.core.progress import log
 from macs_deploy.core.staging import job_key
-from macs_deploy.core.survey import survey
+from macs_deploy.core.survey import Survey
 from macs_deploy.core.threads import usable_cores
 from macs_deploy.core.tissue import REACH_PX, SQUARE_PX
 from macs_deploy.core.types import Triple
+from macs_deploy.core.viewpoint import MEMBRANES, choose_viewpoint
 from macs_deploy.core.volumes import Volume, VolumeLike, open_volume, pixel_size_nm
-from macs_serving.mask import JobMask
+from macs_serving.mask import JobMask, open_mask
 from macs_serving.runtimes.catalogue import LARGE_BLOCK_PX, check_names, gpu_block_px, shares_blocks
-from macs_serving.runtimes.engine import Choice, Engine, LoadModule, open_engine
+from macs_serving.runtimes.engine import Choice, Engine, LoadModule, open_engine, open_probe
 
 BLOCK_BYTES = 192 << 20
 """The most that one block may hold, with its halo, when it follows a file's deep chunks."""
@@ -44,6 +45,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_names(self.runtime, self.device)
+        require_choice("--membranes", self.membranes, MEMBRANES)
         require_choice("--precision", self.precision, ("auto", *PRECISIONS))
         require(
             self.threads is None or 1 <= self.threads <= 1024,
@@ -62,9 +64,17 @@ class Options:
     def choice(self) -> Choice:
         return Choice(self.runtime, self.device, self.precision)
 
+    @cached_property
+    def mask_volume(self) -> Volume | None:
+        return None if self.mask is None else open_mask(self.mask)
+
+    def watched(self, *volumes: Volume) -> list[Volume]:
+        """All that a job over `volumes` reads."""
+        return [*volumes, *filter(None, [self.mask_volume])]
+
     def key(self) -> str:
         """Of the options that can change a result."""
-        mask = None if self.mask is None else open_volume(self.mask).identity
+        mask = self.mask_volume and self.mask_volume.identity
         return job_key(self.choice.on_any_gpu(), self.roi, mask, self.pixel_size, self.membranes)
 
 
@@ -168,20 +178,22 @@ class Plan:
         choice = self.choice
         if choice.device != "cpu":
             choice = Choice(device="cpu", precision="float32")
-        engine = open_engine(self.model, outputs, [], choice, self.threads, self.load_module)
+        # A precision that the pass has used has been checked on this tissue already.
+        tissue = self.feed.survey.windows if choice.precision == "auto" else []
+        engine = open_engine(self.model, outputs, tissue, choice, self.threads, self.load_module)
         return replace(self, outputs=outputs, choice=engine.choice, local_engine=engine)
 
     @cached_property
     def key(self) -> str:
-        """Everything that decides a pixel's result."""
+        """What decides a pixel's result. Each worker works this out, so it lists no chunks;
+        the job's stage has the volume's full identity in its name."""
         return job_key(
-            self.volume.identity,
-            self.model.hash,
+            self.volume.quick_identity,
+            self.model.identity,
             self.choice.on_any_gpu(),
             self.extent,
-            self.feed.factor,
             self.feed.survey,
-            self.mask and self.mask.volume.identity,
+            self.mask and self.mask.volume.quick_identity,
         )
 
 
@@ -191,24 +203,20 @@ def lay_out(
     outputs: Sequence[str],
     options: Options,
     load_module: LoadModule,
-    surveyed: Sequence[Volume] = (),
+    settled: Survey | None = None,
 ) -> Plan:
-    """The plan as far as the volume decides it. Whoever runs the blocks settles the runtime."""
+    """The plan as far as the volume decides it. Whoever runs the blocks settles the runtime.
+
+    `settled` is the volume's survey, if its scale and polarity have been decided already.
+    """
     volume = open_volume(source)
     extent = Box.parse(options.roi, volume.shape) if options.roi else volume.box
-    mask = None if options.mask is None else JobMask(open_volume(options.mask), volume.shape)
+    mask = options.mask_volume and JobMask(options.mask_volume, volume.shape)
     size = pixel_size_nm(volume, options.pixel_size)
-    factor = model.manifest.resampling(size)
-    whole = survey(surveyed or [volume], factor, options.membranes)
     for note in volume.notes:
         log.info("%s: %s", volume.name, note)
-    if size and factor != 1:
-        log.info("Pixels of %g nm are resampled to %g nm for the model.", size, size * factor)
-    if whole.bright_membranes:
-        log.info(
-            "Membranes are bright, so the volume is inverted; --membranes dark overrides this."
-        )
-    feed, threads = Feed(volume, whole, factor), options.threads or usable_cores()
+    whole = settled or choose_viewpoint([volume], model, size, options.membranes, open_probe)
+    feed, threads = Feed(volume, whole), options.threads or usable_cores()
     return Plan(
         feed,
         model,

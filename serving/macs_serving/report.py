@@ -1,27 +1,24 @@
-"""report.html: one file, with no scripts and nothing fetched from elsewhere."""
+"""report.html: where the model is in doubt, and the queued patches."""
 
-import base64
-import io
 import math
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
-import jinja2
 import numpy as np
 from PIL import Image
 
 from macs_deploy.core.box import Box, ceil_div
 from macs_deploy.core.grid import pool_sum
 from macs_deploy.core.intensity import Levels, normalise
+from macs_deploy.core.survey import without_nan
 from macs_deploy.core.types import Array
 from macs_serving.crops import Crop
+from macs_serving.pages import data_address, overlay, render, thinned
 from macs_serving.run import Patch, Run
 from macs_serving.selection.grid import Grid
 
 MAX_CARDS = 200
 MAX_MAPS = 12
-CARD_PX = 256
 MAP_CELLS = 160
 PROFILE_SECTIONS = 200
 PROFILE_ROWS = 16
@@ -38,13 +35,14 @@ class Card:
 
 
 def make_card(patch: Patch, crop: Crop) -> Card:
-    step = ceil_div(max(crop.raw.shape), CARD_PX)
     mean, std = patch.levels
-    grey = normalise(crop.raw[::step, ::step], Levels(mean, 0.8 * abs(std)))
+    grey = normalise(thinned(without_nan(crop.raw)), Levels(mean, 0.8 * abs(std)))
     return Card(
-        _address(Image.fromarray(grey), "JPEG", quality=80),
-        _tint(crop.proposal[::step, ::step] >> 7, (0, 214, 255), [0, 130]),
-        _tint(crop.uncertainty[:: 2 * step, :: 2 * step] >> 6, (255, 122, 0), [0, 40, 120, 210]),
+        data_address(Image.fromarray(grey), "JPEG", quality=80),
+        overlay(thinned(crop.proposal) >> 7, [(0, 214, 255, a) for a in (0, 130)]),
+        overlay(
+            thinned(crop.uncertainty)[::2, ::2] >> 6, [(255, 122, 0, a) for a in (0, 40, 120, 210)]
+        ),
     )
 
 
@@ -62,14 +60,9 @@ def write_report(run: Run, grids: list[Grid], cards: dict[int, Card]) -> None:
         }
         for (name, z), scores in sorted(zip(sections, maps, strict=True), key=lambda pair: pair[0])
     ]
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    environment.filters["short"] = lambda name: "/".join(
-        name.split("/")[-2 if ".h" in name else -1 :]
-    )
-    template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    page = template.render(
+    page = render(
+        "report.html",
+        coverage=run.coverage and run.coverage.shares(),
         run=run.record,
         cards=cards,
         maps=heat_maps,
@@ -79,7 +72,7 @@ def write_report(run: Run, grids: list[Grid], cards: dict[int, Card]) -> None:
         pixels=sum(grid.extent.size for grid in grids),
         gradient=",".join(f"rgb({r},{g},{b})" for r, g, b in HEAT),
     )
-    (run.path / "report.html").write_text(page, "utf-8")
+    (run.path / "report.html").write_bytes(page)
 
 
 def _tissue_scores(grid: Grid, cells: Box) -> Array:
@@ -116,16 +109,4 @@ def _heat(unit: Array) -> str:
     stops = np.linspace(0, 1, len(HEAT))
     colours = [np.interp(np.nan_to_num(unit), stops, channel) for channel in HEAT.T]
     rgba = np.stack([*colours, 255 * np.isfinite(unit)], axis=-1).astype(np.uint8)
-    return _address(Image.fromarray(rgba), "PNG")
-
-
-def _tint(levels: Array, colour: tuple[int, int, int], opacities: list[int]) -> str:
-    image = Image.fromarray(levels)
-    image.putpalette(colour * len(opacities))
-    return _address(image, "PNG", transparency=bytes(opacities), compress_level=2)
-
-
-def _address(image: Image.Image, format: str, **options: object) -> str:
-    buffer = io.BytesIO()
-    image.save(buffer, format, **options)
-    return f"data:image/{format.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return data_address(Image.fromarray(rgba), "PNG")

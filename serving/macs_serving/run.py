@@ -1,6 +1,7 @@
 """The run folder's record: run.json, and queue.csv beside it."""
 
 import csv
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,11 +10,22 @@ from pydantic import BaseModel
 
 from macs_deploy.core.box import Box
 from macs_deploy.core.errors import require
-from macs_deploy.core.model import SHIPPED, Model, PathLike, Versioned, open_model, read_versioned
+from macs_deploy.core.model import (
+    SHIPPED,
+    Model,
+    PathLike,
+    Versioned,
+    open_model,
+    read_versioned,
+    write_record,
+)
+from macs_deploy.core.progress import log
 from macs_deploy.core.types import Triple
+from macs_serving.coverage import Coverage
 from macs_serving.plan import Plan
 
 RECORD = "run.json"
+ORIGINALS = ".proposals"
 QUEUE_COLUMNS = ("rank", "z", "y", "x", "height", "width", "score", "entropy", "variance", "volume")
 
 
@@ -59,9 +71,12 @@ class VolumeRecord(BaseModel):
     scores: str = "scores.zarr"
     scoring: str = ""
     """A digest of the volume, model and options, which the shards of one job share."""
+    identity: str = ""
+    """A digest of the volume alone."""
+    coverage: Coverage | None = None
 
     @classmethod
-    def of(cls, plan: Plan, scores: str, scoring: str) -> Self:
+    def of(cls, plan: Plan, scores: str, scoring: str, coverage: Coverage) -> Self:
         volume, survey = plan.volume, plan.feed.survey
         return cls(
             name=volume.name,
@@ -74,11 +89,13 @@ class VolumeRecord(BaseModel):
             pixel_size_nm=plan.pixel_size_nm,
             section_nm=volume.spacing_nm[0] if plan.pixel_size_nm else None,
             resampling=plan.feed.factor,
-            membranes="bright" if survey.bright_membranes else "dark",
+            membranes=survey.membranes,
             levels=survey.levels,
             precision=plan.choice.precision,
             scores=scores,
             scoring=scoring,
+            identity=volume.identity,
+            coverage=coverage,
         )
 
     @property
@@ -95,12 +112,24 @@ class VolumeRecord(BaseModel):
         z, y, x = (a + b for a, b in zip(box.start, self.offset, strict=True))
         return Box.at((z, y, x), box.shape)
 
-    def is_same_data(self, other: Self) -> bool:
-        """By content, so that a volume is still known after it has been moved or converted."""
-        same_levels = self.levels[0] == other.levels[0] and abs(self.levels[1]) == abs(
-            other.levels[1]
-        )
-        return self.shape == other.shape and (same_levels or self.name == other.name != "<array>")
+    @property
+    def is_array(self) -> bool:
+        return self.name.startswith("<array")
+
+    def is_known_as(self, other: Self) -> bool:
+        """The very same file or array. For one that was moved, see `whereabouts`."""
+        named = self.name == other.name and not self.is_array
+        return self.shape == other.shape and (named or self.identity == other.identity != "")
+
+    def looks_like(self, other: Self) -> bool:
+        """That or, as far as the records can tell, the same pixels."""
+        alike = self.has_levels(other.levels, exactly=bool(self.identity and other.identity))
+        return self.is_known_as(other) or (self.shape == other.shape and alike)
+
+    def has_levels(self, levels: tuple[float, float], exactly: bool) -> bool:
+        """Runs of the first release, which have no `identity`, sampled a little differently."""
+        (mean, std), slack = self.levels, 0 if exactly else 0.1 * abs(self.levels[1])
+        return abs(mean - levels[0]) <= slack and abs(abs(std) - abs(levels[1])) <= slack
 
 
 class ModelRecord(BaseModel):
@@ -158,19 +187,38 @@ class Run:
     def volume_of(self, patch: Patch) -> VolumeRecord:
         return next(volume for volume in self.record.volumes if volume.name == patch.volume)
 
+    @property
+    def coverage(self) -> Coverage | None:
+        """Of all its volumes together. Runs of the first release did not count it."""
+        counts = [volume.coverage for volume in self.record.volumes]
+        return sum(filter(None, counts), Coverage()) if all(counts) else None
+
+    def context_of(self, patch: Patch) -> Path:
+        return self.path / "context" / f"{patch.stem}.tif"
+
+    def proposal_of(self, patch: Patch) -> Path:
+        return self.path / "proposals" / f"{patch.stem}.tif"
+
+    def original_proposal_of(self, patch: Patch) -> Path:
+        """A second copy, by which work that was saved over the proposal is noticed."""
+        return self.path / ORIGINALS / f"{patch.stem}.tif"
+
     def rejected(self) -> list[Patch]:
         ranks = {rank_of(path) for path in (self.path / "rejected").glob("*")}
         return [patch for patch in self.queue if patch.rank in ranks]
 
     def summary(self) -> dict[str, Any]:
-        fields = self.record.model_dump(mode="json", exclude={"job", "patches"})
-        return {"run": str(self.path), "patches": len(self.queue), **fields}
+        fields = json.loads(json.dumps(self.record.model_dump(exclude={"job", "patches"})))
+        coverage = self.coverage and self.coverage.shares()
+        return {"run": str(self.path), "patches": len(self.queue), "coverage": coverage, **fields}
 
     def save(self) -> None:
-        (self.path / RECORD).write_text(self.record.model_dump_json(indent=2) + "\n", "utf-8")
+        write_record(self.path / RECORD, self.record)
         if self.record.shard:
             return
-        with (self.path / "queue.csv").open("w", newline="", encoding="utf-8") as file:
+        with (self.path / "queue.csv").open(
+            "w", newline="", encoding="utf-8", errors="backslashreplace"
+        ) as file:
             writer = csv.DictWriter(file, QUEUE_COLUMNS, extrasaction="ignore", lineterminator="\n")
             writer.writeheader()
             writer.writerows(patch.model_dump() for patch in self.queue)
@@ -200,7 +248,7 @@ def open_queue(source: "PathLike | Run") -> Run:
     return run
 
 
-def with_earlier_rounds(runs: "list[PathLike | Run]") -> list[Run]:
+def with_earlier_rounds(runs: "list[PathLike | Run]", quiet: bool = False) -> list[Run]:
     """The runs, and those that they excluded in their turn, as far as these still exist."""
     found: dict[Path, Run] = {}
     pending = [open_queue(run) for run in runs]
@@ -208,5 +256,11 @@ def with_earlier_rounds(runs: "list[PathLike | Run]") -> list[Run]:
         if (run := pending.pop(0)).path not in found:
             found[run.path] = run
             earlier = ((run.path / name).resolve() for name in run.record.settings.exclude)
-            pending += [open_run(path) for path in earlier if (path / RECORD).exists()]
+            for path in earlier:
+                if (path / RECORD).exists():
+                    pending.append(open_run(path))
+                elif not quiet:
+                    log.warning(
+                        "An earlier round is no longer at %s. If it has moved, name it too.", path
+                    )
     return list(found.values())

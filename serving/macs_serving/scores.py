@@ -12,6 +12,7 @@ import tensorstore as ts
 from macs_deploy.core.box import Box, round_up
 from macs_deploy.core.errors import explained
 from macs_deploy.core.types import Array, Triple
+from macs_deploy.core.volumes.kvstore import on_disk
 from macs_serving.cells import CHANNELS, RANKING, reduce_to_cells
 
 CHUNK_CELLS = 1 << 10
@@ -19,7 +20,7 @@ SHARD_CELLS = 1 << 18
 
 
 def _spec(path: Path) -> dict[str, Any]:
-    return {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
+    return {"driver": "zarr3", "kvstore": on_disk(path)}
 
 
 def scores_name(volume_number: int) -> str:

@@ -61,14 +61,20 @@ class Shard:
         return self.share(plan.extent, (plan.volume.chunks[0], side, side))
 
 
-def agree(folders: Sequence[Path], choice: Choice, block: Triple) -> tuple[Choice, Triple]:
+def agree(folders: Sequence[Path], plan: Plan, block: Triple) -> tuple[Choice, Triple]:
     """Shards that write one output follow the first one's runtime and blocks. Call under a lock."""
+    choice, viewpoint = plan.choice.on_any_gpu(), [plan.feed.factor, plan.feed.survey.membranes]
     files = [folder / "agreed.json" for folder in folders]
     if known := next((file for file in files if file.exists()), None):
-        names, (depth, height, width) = json.loads(known.read_bytes())
+        names, (depth, height, width), theirs = json.loads(known.read_bytes())
+        require(
+            theirs == viewpoint,
+            "This shard chose another scale or polarity than the first. "
+            "Give every shard the same --pixel-size and --membranes.",
+        )
         choice, block = Choice(*names), (depth, height, width)
     for file in files:
         draft = file.with_suffix(".draft")
-        draft.write_text(json.dumps([astuple(choice), block]))
+        draft.write_text(json.dumps([astuple(choice), block, viewpoint]))
         draft.replace(file)
     return choice, block

@@ -1,19 +1,27 @@
 """Finds the images and labels of a dataset, pairs them, and loads one split."""
 
+import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from macs_deploy.core.errors import MacsError, require, require_choice
 from macs_deploy.core.feed import Feed
-from macs_deploy.core.model import PathLike
+from macs_deploy.core.labels.encoding import MEMBRANE_NM, MEMBRANE_PX, SAY_HOW
+from macs_deploy.core.labels.evidence import Evidence
+from macs_deploy.core.labels.files import read_label_image
+from macs_deploy.core.labels.reading import Source, read_labels
+from macs_deploy.core.model import Model, PathLike
 from macs_deploy.core.progress import log
+from macs_deploy.core.runner import PROBABILITY, Runner
 from macs_deploy.core.survey import survey
-from macs_deploy.core.types import Bytes
+from macs_deploy.core.types import MEMBRANE, Array, Bytes
+from macs_deploy.core.viewpoint import MEMBRANES, has_bright_membranes
 from macs_deploy.core.volumes import Volume, image_files, open_volume, pixel_size_nm
-from macs_training.labels import MEMBRANE_NM, MEMBRANE_PX, decode_labels
+from macs_training.members import Member
+from macs_training.weights import load_weights
 
 SPLITS = ("train", "val", "test")
 RAW_NAMES = ("raw", "images", "image", "em")
@@ -21,6 +29,9 @@ MASK_NAMES = ("membranes", "masks", "mask")
 ID_NAMES = ("labels", "label", "ids")
 MAX_PIXELS = 10**9
 VAL_SHARE = 0.15
+GROUP_PX = 1 << 25
+USUAL_NM = 4.0
+"""Labels with finer pixels than this are checked at a larger scale."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,16 @@ class Dataset:
     sections: list[Section]
     pixel_size_nm: float | None
     has_splits: bool
+    membranes: str
+    """Dark or bright, in the images as they are stored."""
+
+    @property
+    def digest(self) -> str:
+        """Of the images and labels as they were read."""
+        pixels = hashlib.sha256()
+        for section in self.sections:
+            pixels.update(section.grey.tobytes() + section.label.tobytes())
+        return pixels.hexdigest()
 
 
 def load_dataset(
@@ -72,25 +93,64 @@ def load_dataset(
     total = sum(volume.box.size for volume in volumes)
     require(total <= MAX_PIXELS, f"{folder} has {total:,} px, past the limit of {MAX_PIXELS:,}.")
 
-    whole = survey(volumes, contrast=contrast)
-    if whole.bright_membranes:
+    require_choice("--membranes", contrast, MEMBRANES)
+    whole, size = survey(volumes), pixel_size_nm(volumes[0], pixel_size)
+    if contrast == "bright" or (
+        contrast == "auto" and has_bright_membranes(volumes, whole, _probe)
+    ):
         log.info("%s has bright membranes, so its images are inverted.", folder)
-    places, greys, labels = [], [], []
+        whole = whole.inverted()
+    places, names, saved = [], [], []
     for raw, label in pairs:
         feed = Feed(raw, whole)
-        for z, values in enumerate(label.read(label.box, colour=True)):
+        single = label.shape[0] == 1 and Path(label.name).is_file()
+        for z in raw.box.z:
+            box = raw.box.section(z)
+            values = read_label_image(Path(label.name)) if single else label.read_channels(box)[0]
+            grey = feed.tile(box).grey[: raw.shape[1], : raw.shape[2]]
             places.append((raw, z))
-            greys.append(feed.tile(raw.box.section(z)).grey[: raw.shape[1], : raw.shape[2]])
-            labels.append(values)
-    size = pixel_size_nm(volumes[0], pixel_size)
-    masks = decode_labels(
-        labels,
-        greys,
-        membrane_width_px or (MEMBRANE_NM / size if size else MEMBRANE_PX),
-        str(folder),
+            names.append(label.name if label.shape[0] == 1 else f"Section {z} of {label.name}")
+            saved.append((values, Evidence(grey, factor=max(1.0, USUAL_NM / (size or USUAL_NM)))))
+    width_px = membrane_width_px or (MEMBRANE_NM / size if size else MEMBRANE_PX)
+    masks = _decode(saved, names, width_px, folder)
+    sections = [Section(*p, e.grey, m) for p, (_, e), m in zip(places, saved, masks, strict=True)]
+    return Dataset(root.name, sections, size, has_splits, whole.membranes)
+
+
+def _decode(
+    saved: list[tuple[Array, Evidence]], names: list[str], width_px: float, folder: Path
+) -> list[Bytes]:
+    """In groups, since working out an encoding takes many times the memory of the images."""
+    masks, problems = [], []
+    count = 1 + sum(evidence.grey.size for _, evidence in saved) // GROUP_PX
+    for group in np.array_split(np.arange(len(saved)), min(count, len(saved))):
+        fresh = [(saved[i][0], replace(saved[i][1])) for i in group]
+        for i, reading in zip(
+            group, read_labels(fresh, Source(complete=True, width_px=width_px)), strict=True
+        ):
+            if reading.label is None:
+                # A dataset has no --encoding, so the remedy is another.
+                problems.append(f"\n- {names[i]} {reading.problem.partition(SAY_HOW)[0]}")
+            else:
+                masks.append(reading.label)
+    require(
+        not problems,
+        f"In {folder} it is unclear which value marks membrane. Save these labels with 255 for "
+        "membrane and 0 for the rest, or give --membranes dark or bright to say how the images "
+        f"show them.{''.join(problems[:20])}",
     )
-    sections = [Section(*p, g, m) for p, g, m in zip(places, greys, masks, strict=True)]
-    return Dataset(root.name, sections, size, has_splits)
+    require(
+        any((mask == MEMBRANE).any() for mask in masks),
+        f"In the labels of {folder}, nothing is marked.",
+    )
+    return masks
+
+
+def _probe(model: Model) -> Runner:
+    network = Member(load_weights(model)[0])
+    return lambda pixels: {
+        PROBABILITY: (255 * network.predict(pixels[0, 0]) + 0.5).astype(np.uint8)[None, None]
+    }
 
 
 def load_train_and_val(
@@ -124,7 +184,7 @@ def _pairs(raw: Path, labels: Path) -> list[tuple[Volume, Volume]]:
     """Two folders of images are paired by name, so their sizes and numbers may vary."""
     images, masks = (image_files(p) if p.is_dir() else [] for p in (raw, labels))
     if not (images and masks):
-        return [(open_volume(raw), open_volume(labels))]
+        return [(open_volume(raw), open_volume(labels, stored=True))]
 
     by_number = not {p.stem for p in images} & {p.stem for p in masks}
 
@@ -140,4 +200,6 @@ def _pairs(raw: Path, labels: Path) -> list[tuple[Volume, Volume]]:
     for side, other, folder in ((ours, theirs, labels), (theirs, ours, raw)):
         for key, path in side.items():
             require(key in other, f"{path} has no partner in {folder}.")
-    return [(open_volume(path), open_volume(theirs[key])) for key, path in ours.items()]
+    return [
+        (open_volume(path), open_volume(theirs[key], stored=True)) for key, path in ours.items()
+    ]

@@ -31,6 +31,14 @@ def is_package(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in (".zip", ".yaml", ".yml")
 
 
+def weight_files(description: Path) -> list[Path]:
+    """Those that a description outside any archive refers to, as far as they exist."""
+    with explained(f"Cannot read the bioimage.io package {description}"):
+        weights = yaml.safe_load(description.read_bytes())["weights"].get("onnx") or {}
+        entries = filter(None, (weights, weights.get("external_data")))
+        return list(filter(Path.is_file, (description.parent / str(e["source"]) for e in entries)))
+
+
 def read_package(path: Path, scratch: Path) -> Package:
     with explained(f"Cannot read the bioimage.io package {path}"):
         is_zip, is_folder = path.suffix.lower() == ".zip", path.is_dir()

@@ -52,6 +52,14 @@ class Graph:
         return prediction
 
 
+def external_files(file: Path) -> list[Path]:
+    """Those in which a large graph keeps its weights, as far as they exist."""
+    with explained(f"Cannot import {file} as ONNX"):
+        tensors = onnx.load(file, load_external_data=False).graph.initializer
+    names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    return list(filter(Path.is_file, (file.parent / name for name in names)))
+
+
 def standardise(file: Path, out: Path, open_runner: OpenRunner) -> Graph:
     with explained(f"Cannot import {file} as ONNX"):
         model = inliner.inline_local_functions(onnx.load(file))

@@ -7,7 +7,8 @@ from typing import Any
 
 from macs_deploy.core.errors import MacsError, explained, require
 from macs_deploy.core.volumes.arrays import open_array
-from macs_deploy.core.volumes.images import IMAGE_SUFFIXES, image_files, open_folder, open_image
+from macs_deploy.core.volumes.folders import image_files, open_folder
+from macs_deploy.core.volumes.images import IMAGE_SUFFIXES, open_image
 from macs_deploy.core.volumes.spacing import pixel_size_nm
 from macs_deploy.core.volumes.volume import Volume
 
@@ -29,7 +30,9 @@ def is_store(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _STORE_FILES)
 
 
-def open_volume(source: VolumeLike) -> Volume:
+def open_volume(source: VolumeLike, *, stored: bool = False) -> Volume:
+    """An image reads as a viewer shows it. With `stored`, as for masks and labels, it reads as
+    the numbers in the file, whatever palette or inverting look-up table goes with them."""
     if isinstance(source, Volume):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -39,7 +42,7 @@ def open_volume(source: VolumeLike) -> Volume:
         for viewer_prefix in ("precomputed://", "zarr://", "zarr2://", "zarr3://", "n5://"):
             name = name.removeprefix(viewer_prefix)
         if "://" not in name:
-            return _open_path(Path(name).expanduser().resolve())
+            return _open_path(Path(name).expanduser().resolve(), stored)
         require(
             name.split("://")[0] in SCHEMES, f"{name}: an address starts with one of {SCHEMES}."
         )
@@ -48,25 +51,26 @@ def open_volume(source: VolumeLike) -> Volume:
         return open_store(name)
 
 
-def _open_path(path: Path) -> Volume:
+def _open_path(path: Path, stored: bool) -> Volume:
     file = next(p for p in (path, *path.parents) if p.exists())
     suffix = file.suffix.lower()
     if file.is_file() and suffix in HDF5_SUFFIXES:
         from macs_deploy.core.volumes.hdf5 import open_hdf5
 
         return open_hdf5(file, "/".join(path.relative_to(file).parts))
-    require(file == path, f"{path} does not exist.")
-    if path.is_dir():
-        if not is_store(path):
-            return open_folder(path)
+    zipped = file.is_file() and suffix == ".zip"
+    require(file == path or zipped, f"{path} does not exist.")
+    if zipped or is_store(path):
         from macs_deploy.core.volumes.stores import open_store
 
         return open_store(path.as_posix())
+    if path.is_dir():
+        return open_folder(path, stored)
     if suffix in MRC_SUFFIXES:
         from macs_deploy.core.volumes.mrc import open_mrc
 
         return open_mrc(path)
     if suffix in IMAGE_SUFFIXES:
-        return open_image(path)
+        return open_image(path, stored)
     known = ", ".join(IMAGE_SUFFIXES + HDF5_SUFFIXES + MRC_SUFFIXES)
     raise MacsError(f"{path} is not a kind of file that macs-deploy reads: {known}.")

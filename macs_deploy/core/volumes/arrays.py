@@ -1,10 +1,10 @@
 """Anything that slices like a NumPy array, with its axes put in z, y, x order."""
 
 import uuid
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import imagecodecs
 import numpy as np
 
 from macs_deploy.core.box import Box
@@ -73,12 +73,16 @@ def open_array(array: Any) -> Volume:
         f"A volume is a path, an address or an array, not {type(array).__name__}.",
     )
 
+    unique = uuid.uuid4().hex
+
     def identify() -> str:
         if type(array) is not np.ndarray:  # Lazy: whether it changed is unknown, so reuse nothing.
-            return uuid.uuid4().hex
+            return unique
         checksum = 0
         for part in array:
-            checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
+            checksum = imagecodecs.deflate_crc32(
+                np.ascontiguousarray(part).view("u1").data, checksum
+            )
         return f"{array.dtype}{array.shape}{checksum}"
 
     chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import imagecodecs
 import numpy as np
 
 from macs_deploy.core.box import Box
-from macs_deploy.core.errors import require
+from macs_deploy.core.errors import MacsError, require
 from macs_deploy.core.types import Array, Triple
 from macs_deploy.core.volumes.arrays import array_volume
 from macs_deploy.core.volumes.containers import choose_array
@@ -19,31 +21,27 @@ from macs_deploy.core.volumes.spacing import from_attributes
 from macs_deploy.core.volumes.volume import Volume, from_chunks, identify_files
 
 MIN_CACHED_CHUNK = 1 << 14
+MAX_NESTING = 16
 
 
 def open_hdf5(path: Path, inside: str) -> Volume:
     file = h5py.File(path, "r")
-    found: list[str] = []
-
-    def collect(_: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and item.ndim >= 2 and sorted(item.shape)[-2] > 4:
-            found.append(item.name.lstrip("/"))
-
-    if inside and inside not in file:
-        file.visititems(collect)
-        require(False, f"{path} has no {inside}. It holds: {', '.join(found[:8]) or 'no volume'}.")
-    dataset = file[inside or "/"]
-    if isinstance(dataset, h5py.Group):
-        dataset.visititems(collect)
-        dataset = file[choose_array(str(path), found)]
+    if inside and not _exists(file, inside):
+        found = ", ".join(list(_volumes(file, ""))[:8]) or "no volume"
+        raise MacsError(f"{path} has no {inside}. It holds: {found}.")
+    if isinstance(file[inside or "/"], h5py.Group):
+        inside = choose_array(str(path), list(_volumes(file, inside)))
+    # Behind a link, a dataset has another name and perhaps another file. Ours is the user's.
+    dataset, (group, _, name) = file[inside], inside.rpartition("/")
+    files = {path, *_files_of(dataset)}
     volume = array_volume(
         dataset,
-        f"{path}{dataset.name}",
+        f"{path}/{inside}",
         f"HDF5 ({dataset.compression or 'uncompressed'})",
-        lambda: identify_files([path]) + dataset.name,
+        lambda: identify_files(files) + inside,
         axes=_axes(dataset),
         chunks=dataset.chunks,
-        spacing_nm=from_attributes(dataset.attrs),
+        spacing_nm=from_attributes(dataset.attrs, file[group or "/"].attrs, name),
     )
     if not dataset.compression or math.prod(volume.chunks) < MIN_CACHED_CHUNK:
         return volume
@@ -60,6 +58,55 @@ def open_hdf5(path: Path, inside: str) -> Volume:
         return volume.fetch(Box.at(start, volume.chunks) & volume.box)
 
     return replace(volume, fetch=from_chunks(volume.chunks, chunk))
+
+
+def _exists(file: Any, inside: str) -> bool:
+    """A link to a missing file is an error of its own, which names that file."""
+    parts = inside.split("/")
+    for name in ("/".join(parts[: n + 1]) for n in range(len(parts))):
+        if file.get(name) is None:
+            if isinstance(link := file.get(name, getlink=True), h5py.ExternalLink):
+                raise MacsError(_missing(f"{file.filename}/{name}", link.filename, link.path))
+            return False
+    return True
+
+
+def _missing(dataset: str, file: str, inside: str = "") -> str:
+    what = f"{inside} in {file}" if inside else file
+    return f"{dataset} keeps its pixels in {what}, which is missing. Put it back where it was."
+
+
+def _volumes(file: Any, group: str, seen: set[Any] | None = None) -> Iterator[str]:
+    """The arrays below `group` that could be images. Unlike h5py's own walk, this follows links."""
+    seen = set() if seen is None else seen
+    for name in (f"{group}/{child}".lstrip("/") for child in file[group or "/"]):
+        if _exists(file, name) and (item := file[name]).id not in seen:
+            seen.add(item.id)
+            if isinstance(item, h5py.Group):
+                yield from _volumes(file, name, seen)
+            elif isinstance(item, h5py.Dataset) and item.ndim >= 2 and sorted(item.shape)[-2] > 4:
+                yield name
+
+
+def _files_of(dataset: Any, depth: int = 0) -> set[Path]:
+    """All that hold its pixels. HDF5 itself reads a missing part of a virtual dataset as blank."""
+    home = Path(dataset.file.filename).resolve()
+    name = f"{home}{dataset.name}"
+    require(depth < MAX_NESTING, f"The virtual dataset {name} refers to itself.")
+    files = {home, *(Path(raw).resolve() for raw, _, _ in dataset.external or ())}
+    sources = dataset.virtual_sources() if dataset.is_virtual else ()
+    for file, inside in {(source.file_name, source.dset_name) for source in sources}:
+        # The places in which HDF5 looks, in its order.
+        prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(home.parent))
+        folders = [*filter(None, prefixes.split(os.pathsep)), home.parent, Path.cwd()]
+        tail = Path(file).name if Path(file).is_absolute() else file
+        places = [Path(file)] * Path(file).is_absolute() + [Path(f, tail) for f in folders]
+        path = home if file == "." else next(filter(Path.is_file, places), None)
+        require(path, _missing(name, file))
+        with h5py.File(path, "r") as opened:
+            require(_exists(opened, inside.lstrip("/")), _missing(name, file, inside))
+            files |= _files_of(opened[inside], depth + 1)
+    return files
 
 
 def _axes(dataset: Any) -> str:

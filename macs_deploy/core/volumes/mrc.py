@@ -1,6 +1,7 @@
 """MRC."""
 
 import math
+import warnings
 from pathlib import Path
 
 import mrcfile
@@ -14,7 +15,11 @@ HEADER_BYTES = 1024
 
 
 def open_mrc(path: Path) -> Volume:
-    with mrcfile.open(path, header_only=True) as file:
+    # Older programs leave out the format's marks and the byte order. Each earns a warning.
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mrcfile.open(path, header_only=True, permissive=True) as file,
+    ):
         header, voxel = file.header, file.voxel_size
     dtype = mrcfile.utils.data_dtype_from_header(header)
     shape = int(header.nz), int(header.ny), int(header.nx)

@@ -1,8 +1,12 @@
 """Pixel sizes from metadata."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
+
+import numpy as np
 
 from macs_deploy.core.errors import require
 from macs_deploy.core.volumes.volume import UNKNOWN, Spacing, Volume
@@ -10,8 +14,19 @@ from macs_deploy.core.volumes.volume import UNKNOWN, Spacing, Volume
 PLAUSIBLE_NM = (0.25, 100.0)
 _UNITS = {
     0.1: ("å", "a", "angstrom"),
-    1.0: ("nm", "nanometer", "nanometers", "nanometre"),
-    1e3: ("um", "µm", "μm", "\\u00b5m", "micron", "microns", "micrometer", "micrometre"),
+    1e-3: ("pm", "picometer"),
+    1.0: ("nm", "nanometer", "nanometers", "nanometre", "nanometres"),
+    1e3: (
+        "um",
+        "µm",
+        "μm",
+        "\\u00b5m",
+        "micron",
+        "microns",
+        "micrometer",
+        "micrometers",
+        "micrometre",
+    ),
     1e6: ("mm", "millimeter"),
     1e7: ("cm", "centimeter"),
     2.54e7: ("inch",),
@@ -27,17 +42,46 @@ def nanometres(value: Any, unit: object) -> float | None:
 
 def spacing_of(values: Sequence[Any], unit: object) -> Spacing:
     """From sizes that end with y and x."""
-    z, y, x = (nanometres(value, unit) for value in [None, None, *values][-3:])
+    z, y, x = (nanometres(value, unit) for value in [None, None, None, *values][-3:])
     return z, y, x
 
 
-def from_attributes(attributes: Mapping[str, Any], *, x_first: bool = False) -> Spacing:
-    """The conventions of CREMI, funlib, ilastik and the N5 viewers."""
+def from_attributes(
+    attributes: Mapping[str, Any], group: Mapping[str, Any], name: str, *, x_first: bool = False
+) -> Spacing:
+    """Of the array `name`, from its own attributes or else from those of the group above it.
+
+    These are the conventions of CREMI, funlib, ilastik, Paintera, COSEM and the N5 viewers.
+    """
     order = slice(None, None, -1 if x_first else 1)
+    levels = (d for image in group.get("multiscales", []) for d in image.get("datasets", []))
+    for owner in attributes, *(level for level in levels if level.get("path") == name):
+        if isinstance(cosem := owner.get("transform"), Mapping) and "scale" in cosem:
+            sizes = map(nanometres, cosem["scale"], cosem.get("units", repeat("nm")))
+            by_axis = dict(zip(cosem.get("axes", "zyx"), sizes, strict=False))
+            return by_axis.get("z"), by_axis.get("y"), by_axis.get("x")
+
+    # `resolution` and `voxel_size` on an array are its own. All else is that of the finest level.
+    own = _stated(attributes, order)
+    if own != UNKNOWN and "pixelResolution" not in attributes:
+        return own
+    factors = attributes.get("downsamplingFactors")
+    if factors is None and (level := re.fullmatch(r"s([1-9][0-9]*)", name)):
+        listed = group.get("scales") or group.get("downsamplingFactors") or []
+        if len(listed) <= int(level[1]):
+            return own
+        factors = listed[int(level[1])]
+    finest = _stated(group, order) if own == UNKNOWN else own
+    steps = [1, 1, 1, *list(() if factors is None else factors)[order]][-3:]
+    z, y, x = (size and size * float(step) for size, step in zip(finest, steps, strict=True))
+    return z, y, x
+
+
+def _stated(attributes: Mapping[str, Any], order: slice) -> Spacing:
     if isinstance(n5 := attributes.get("pixelResolution"), Mapping):
         return spacing_of(n5["dimensions"][order], n5.get("unit"))
-    units = attributes.get("units")
-    stated = units[-1] if isinstance(units, list) else "nm"
+    units = np.ravel(attributes.get("units", attributes.get("unit", "nm"))).astype(str)[order]
+    stated = units[-1] if len(units) else "nm"
     names = {"resolution": stated, "voxel_size": stated, "pixelResolution": "nm"}
     for name, unit in (names | {"element_size_um": "um"}).items():
         values: Any = attributes.get(name)

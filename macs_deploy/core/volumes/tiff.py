@@ -4,8 +4,6 @@ import math
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -14,9 +12,8 @@ from tifffile import PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
 from macs_deploy.core.box import Box, ceil_div
 from macs_deploy.core.errors import require
 from macs_deploy.core.types import Array, Triple
-from macs_deploy.core.volumes.spacing import nanometres, spacing_of
+from macs_deploy.core.volumes.tiff_spacing import tiff_spacing
 from macs_deploy.core.volumes.volume import (
-    Spacing,
     Volume,
     by_section,
     from_chunks,
@@ -28,7 +25,7 @@ Plane = Callable[[Box], Array]
 """Reads a box of one image as (y, x, samples)."""
 
 
-def open_tiff(path: Path) -> Volume:
+def open_tiff(path: Path, stored: bool) -> Volume:
     with TiffFile(path) as tiff:
         _require_whole(tiff, path)
         stacks = _stacks(tiff, path)
@@ -36,8 +33,8 @@ def open_tiff(path: Path) -> Volume:
         files = {path}
         images = [image for series in stacks for image in _images(series, path, files)]
         notes = [f"{len(stacks)} series are read as one stack."] if len(stacks) > 1 else []
-        spacing, kind = _spacing(tiff, page), stacks[0].kind
-        shown, note = _appearance(page)
+        spacing, kind = tiff_spacing(tiff, page), stacks[0].kind
+        shown, note = (_unchanged, []) if stored else _appearance(page)
 
     planes = [plane for image in images for plane in image]
     channels = len(images[0])
@@ -193,19 +190,8 @@ def _appearance(page: TiffPage) -> tuple[Callable[[Array], Array], list[str]]:
         if np.dtype(page.dtype).kind == "u":
             return lambda data: (1 << page.bitspersample) - 1 - data, note
         return lambda data: -data if data.dtype.kind == "f" else ~data, note
-    return lambda data: data, []
+    return _unchanged, []
 
 
-def _spacing(tiff: TiffFile, page: TiffPage) -> Spacing:
-    if tiff.ome_metadata:
-        pixels = ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels")
-        sizes = {} if pixels is None else pixels.attrib
-        z, y, x = (
-            nanometres(sizes.get(f"PhysicalSize{a}"), sizes.get(f"PhysicalSize{a}Unit", "um"))
-            for a in "ZYX"
-        )
-        return z, y, x
-    imagej: dict[str, Any] = tiff.imagej_metadata or {}
-    unit = imagej.get("unit") or {2: "inch", 3: "cm", 4: "mm", 5: "um"}.get(page.resolutionunit)
-    steps = [1 / dots if dots else None for dots in page.resolution[::-1]]
-    return spacing_of([imagej.get("spacing"), *steps], unit)
+def _unchanged(data: Array) -> Array:
+    return data

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from macs_deploy.core.box import Box, round_up
-from macs_deploy.core.errors import MacsError, explained, require
+from macs_deploy.core.errors import BadVolume, TransientError, explained, require
 from macs_deploy.core.memory import churned
 from macs_deploy.core.types import Array, Triple
 
@@ -43,7 +44,7 @@ class Volume:
     fetch: Callable[[Box], Array]
     """Returns (z, y, x) or, with channels, (z, y, x, c)."""
     identify: Callable[[], str]
-    """Returns a text that changes when the data does."""
+    """Returns a text that changes when its files or metadata do. It must be quick."""
     spacing_nm: Spacing = UNKNOWN
     offset: Triple = (0, 0, 0)
     """Where pixel 0, 0, 0 lies in a viewer's coordinates."""
@@ -51,6 +52,9 @@ class Volume:
     """How anything unusual about the file was understood."""
     stored_axes: dict[str, str] = field(default_factory=dict)
     """For a bare Zarr or N5 array: each axis as a viewer names it, to z, y, x or "" for others."""
+
+    identify_chunks: Callable[[], str] = str
+    """For a store on disk: the same for its chunk files, of which there may be millions."""
 
     def __post_init__(self) -> None:
         size = " × ".join(f"{n:,}" for n in self.shape)
@@ -68,26 +72,53 @@ class Volume:
         )
 
     @cached_property
+    def quick_identity(self) -> str:
+        """Enough for a worker to know that it sees the volume that its job means."""
+        return self._identified(self.identify)
+
+    @cached_property
     def identity(self) -> str:
-        with explained(f"Cannot read {self.name}"):
-            return self.identify()
+        """Changes with anything in the volume that can change a result."""
+        return self.quick_identity + self._identified(self.identify_chunks)
+
+    def has_changed(self) -> bool:
+        """Since `identity` was first asked for."""
+        try:
+            return self.identity != "".join(
+                map(self._identified, (self.identify, self.identify_chunks))
+            )
+        except BadVolume:
+            return True
+
+    def _identified(self, identify: Callable[[], str]) -> str:
+        with explained(f"Cannot read {self.name}", BadVolume):
+            facts = self.shape, self.dtype.name, self.spacing_nm, self.offset, identify()
+        return sha256(ascii(facts).encode()).hexdigest()[:16]
 
     @property
     def box(self) -> Box:
         return Box.of(self.shape)
 
-    def read(self, box: Box, *, colour: bool = False) -> Array:
-        """The pixels in `box`. With `colour`, as for labels, each colour becomes one number."""
-        with explained(f"Cannot read {self.name} at {box}"):
-            data = self._fetch_in_bands(box)
-        if data.ndim == 4:
-            data = self._one_channel(data, colour)
-        if data.dtype.kind == "f" and not np.isfinite(data).all():
-            z, y, x = np.argwhere(~np.isfinite(data))[0] + box.start
-            raise MacsError(
-                f"{self.name} holds NaN or infinity at z={z}, y={y}, x={x}. "
-                "Replace such pixels with a constant, which is then treated as padding."
+    def read(self, box: Box) -> Array:
+        """The grey levels in `box`."""
+        data = self.read_channels(box)
+        if data.ndim == 3:
+            return data
+        first, *others = np.moveaxis(colour_channels(data), -1, 0)
+        if not all(np.array_equal(first, other, equal_nan=True) for other in others):
+            raise BadVolume(
+                f"{self.name} is a true colour image: its channels differ. "
+                "Save the channel that holds the EM as a grey image."
             )
+        return np.ascontiguousarray(first)
+
+    def read_channels(self, box: Box) -> Array:
+        """(z, y, x) or, where the file has colours or transparency, (z, y, x, channel)."""
+        with explained(f"Cannot read {self.name} at {box}", BadVolume):
+            try:
+                data = self._fetch_in_bands(box)
+            except FileNotFoundError as error:  # It was there when the volume was opened.
+                raise TransientError(f"{error.filename} has disappeared.") from error
         native = np.uint8 if data.dtype.kind == "b" else data.dtype.newbyteorder("=")
         return data.astype(native, copy=False)
 
@@ -104,25 +135,23 @@ class Volume:
 
         return _assemble(box, (self.shape[0], rows, self.shape[2]), fetch_band)
 
-    def _one_channel(self, data: Array, colour: bool) -> Array:
-        first, *others = np.moveaxis(data[..., : 1 if data.shape[-1] == 2 else 3], -1, 0)
-        if all(np.array_equal(first, other, equal_nan=True) for other in others):
-            return np.ascontiguousarray(first)
-        require(
-            colour,
-            f"{self.name} is a true colour image: its channels differ. "
-            "Save the channel that holds the EM as a grey image.",
-        )
-        packed: Array = data[..., :3].astype(np.uint64) @ (1 << np.array([32, 16, 0], np.uint64))
-        return packed
+
+def colour_channels(data: Array) -> Array:
+    """Grey, or red, green and blue, of an array whose last axis may end with alpha."""
+    return data[..., : 1 if data.shape[-1] <= 2 else 3]
 
 
-def identify_files(paths: Iterable[Path]) -> str:
+def alpha_channel(data: Array) -> Array | None:
+    return data[..., -1] if data.shape[-1] in (2, 4) else None
+
+
+def identify_files(paths: Iterable[Path | os.DirEntry[str]]) -> str:
     """By name, size and time of change: reading terabytes to hash them would double a job."""
     total = 0
     for path in paths:
         stat = path.stat()
-        total ^= int(sha256(f"{path!r}{stat.st_size},{stat.st_mtime_ns}".encode()).hexdigest(), 16)
+        facts = os.fspath(path), stat.st_size, stat.st_mtime_ns
+        total += int.from_bytes(sha256(ascii(facts).encode()).digest())
     return f"{total:x}"
 
 

@@ -12,11 +12,12 @@ import ray
 from ray.exceptions import RayError
 
 from macs_deploy.core.box import Box
-from macs_deploy.core.errors import MacsError, require
+from macs_deploy.core.errors import MacsError, TransientError, require
 from macs_deploy.core.progress import log
 from macs_deploy.core.threads import ordered_map
 from macs_serving.cluster.connection import connected
 from macs_serving.cluster.worker import Worker
+from macs_serving.coverage import Coverage
 from macs_serving.job import Job, in_tasks
 from macs_serving.pipeline import Store, Work, Workers
 from macs_serving.plan import Options, Plan
@@ -65,7 +66,7 @@ class _Roster:
             try:
                 worker, answer = self._free.get(timeout=PATIENCE_SECONDS)
             except queue.Empty:
-                raise MacsError(
+                raise TransientError(
                     f"No worker has been free for {PATIENCE_SECONDS / 60:.0f} minutes. "
                     "Check the cluster with ray status, and run this again to continue."
                 ) from None
@@ -74,7 +75,7 @@ class _Roster:
             with self._lock:
                 if self._places == 1:
                     self.give_back(worker, answer)  # For the other tasks that are waiting.
-                    raise MacsError(f"No worker can start. {answer}")
+                    raise TransientError(f"No worker can start. {answer}")
                 self._places -= 1
             log.warning("A worker cannot start. %s", answer)
 
@@ -122,22 +123,25 @@ class Cluster(Workers):
 
     def compute(
         self, plan: Plan, work: Work, blocks: Iterable[Box], store: Store
-    ) -> Generator[int, None, None]:
+    ) -> Generator[Coverage, None, None]:
         job = Job.of(plan)
         shared = ray.put(job)
 
-        def run(task: list[Box]) -> int:
+        def run(task: list[Box]) -> Coverage:
             for attempt in range(1, ATTEMPTS + 1):
                 worker, choice = self._roster.take()
                 try:
                     answer = ray.get(worker.compute.remote(shared, work, task))
                 except RayError as error:
-                    answer = MacsError(f"A worker failed: {str(error).strip().splitlines()[-1]}")
+                    answer = TransientError(
+                        f"A worker failed: {str(error).strip().splitlines()[-1]}"
+                    )
                 if not isinstance(answer, MacsError):
                     self._roster.give_back(worker, choice)
-                    for box, results in answer:
+                    for box, results in answer[0]:
                         store(box, results)
-                    return sum(block.size for block in task)
+                    coverage: Coverage = answer[1]
+                    return coverage
                 self._roster.enlist(worker, job)
                 if attempt < ATTEMPTS:
                     log.warning("Trying %s again. %s", task[0], answer)

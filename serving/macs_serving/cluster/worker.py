@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from macs_deploy.core.box import Box
 from macs_deploy.core.errors import MacsError
 from macs_deploy.core.types import Array
+from macs_serving.coverage import Coverage
 from macs_serving.helpers import Helped
 from macs_serving.job import Job
 from macs_serving.pipeline import Work
@@ -35,11 +36,13 @@ class Worker:
         except MacsError as error:
             return error
 
-    def compute(self, job: Job, work: Work, blocks: Sequence[Box]) -> Results | MacsError:
+    def compute(
+        self, job: Job, work: Work, blocks: Sequence[Box]
+    ) -> tuple[Results, Coverage] | MacsError:
         results: Results = []
         try:
             plan = self._started(job)
-            list(self._workers.compute(plan, work, blocks, lambda *tile: results.append(tile)))
+            counts = self._workers.compute(plan, work, blocks, lambda *tile: results.append(tile))
+            return results, sum(counts, Coverage())
         except MacsError as error:
             return error
-        return results

@@ -14,7 +14,9 @@ from macs_deploy.core.grid import pad_to
 from macs_deploy.core.model import PRECISIONS, SELF_TEST, Model
 from macs_deploy.core.progress import log
 from macs_deploy.core.runner import PIXELS, UNCHECKED, Runner, disagreement, on_tiles, run_image
+from macs_deploy.core.threads import usable_cores
 from macs_deploy.core.types import Array, Bytes
+from macs_deploy.core.viewpoint import PROBE_OUTPUTS
 from macs_serving.runtimes.catalogue import Backend, candidates, cost, shares_blocks
 from macs_serving.runtimes.pieces import InPieces
 
@@ -58,13 +60,19 @@ def open_runner(graph: Path, outputs: Sequence[str], threads: int) -> Runner:
     return runner
 
 
+def open_probe(model: Model) -> Runner:
+    """For `choose_viewpoint`. In float32 on the CPU, so that every machine makes the same choice."""
+    choice = Choice(device="cpu", precision="float32")
+    return open_engine(model, PROBE_OUTPUTS, [], choice, usable_cores(), None).run
+
+
 def open_engine(
     model: Model,
     outputs: Sequence[str],
     tissue: Sequence[Bytes],
     choice: Choice,
     threads: int,
-    load_module: LoadModule,
+    load_module: LoadModule | None,
     volume_px: int = 0,
 ) -> Engine:
     """The first candidate that passes the self-test and, on `tissue`, the spot check.
@@ -88,6 +96,7 @@ def open_engine(
             with needs_extra(backend.extra):
                 adapter = _adapter(name).Runner
                 if name == "torch":
+                    assert load_module  # `auto` never takes PyTorch on the CPU.
                     runner = adapter(load_module(model, outputs, precision), threads, device)
                 elif name == "tensorrt":
                     runner = adapter(graph, outputs, threads, device, form)

@@ -1,16 +1,16 @@
 """From stored cell scores to a queue."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from macs_deploy.core.box import Box
 from macs_deploy.core.errors import require, require_choice
-from macs_deploy.core.progress import log
 from macs_deploy.core.types import Array
 from macs_serving.cells import CHANNELS
-from macs_serving.run import QUEUE_COLUMNS, Patch, Run, Settings, VolumeRecord
+from macs_serving.run import QUEUE_COLUMNS, Patch, Settings, VolumeRecord
 from macs_serving.selection.diversity import cluster_orders, suspect
 from macs_serving.selection.grid import Grid, best_candidates, uniform
 
@@ -38,6 +38,14 @@ def check_settings(settings: Settings) -> None:
     require(0 <= (settings.nearby or 0) <= 1000, "--nearby must be from 0 to 1000 sections.")
 
 
+@dataclass
+class Past:
+    """One volume's patches in earlier rounds."""
+
+    queued: list[Box] = field(default_factory=list)
+    rejected: list[Box] = field(default_factory=list)
+
+
 class _Queue:
     """Takes candidates that keep their distance from those already taken."""
 
@@ -63,12 +71,11 @@ class _Queue:
             pass
 
 
-def choose(grids: Sequence[Grid], settings: Settings, earlier: Sequence[Run]) -> list[Patch]:
+def choose(grids: Sequence[Grid], settings: Settings, pasts: Sequence[Past] = ()) -> list[Patch]:
     """The queue, with the highest score first. It is short only if the volumes run out."""
     k, strategy, seed = settings.k, settings.strategy, settings.seed
-    done = [_boxes_in(grid, earlier, lambda run: run.queue) for grid in grids]
-    if earlier and not any(done):
-        log.warning("The excluded runs are of other volumes, so no patch is kept out.")
+    pasts = pasts or [Past() for _ in grids]
+    done = [past.queued for past in pasts]
     barred = [
         [box.grow(0, _same_tissue_sections(grid.record, settings)) for box in boxes]
         for grid, boxes in zip(grids, done, strict=True)
@@ -99,7 +106,7 @@ def choose(grids: Sequence[Grid], settings: Settings, earlier: Sequence[Run]) ->
     everything = range(len(pool))
     if strategy == "diverse" and len(pool):
         rows = describe(everything)
-        rejected = [_boxes_in(grid, earlier, Run.rejected) for grid in grids]
+        rejected = [past.rejected for past in pasts]
         clean = np.flatnonzero(~suspect(rows, _describe_earlier(grids, rejected)))
         if len(some := clean[:MAX_CLUSTERED]):
             centres, serial = _describe_earlier(grids, done), pool["serial"][some]
@@ -135,11 +142,6 @@ def _same_tissue_sections(volume: VolumeRecord, settings: Settings) -> int:
     if not volume.section_nm:
         return NEARBY_SECTIONS
     return min(max(1, round(NEARBY_NM / volume.section_nm)), 50)
-
-
-def _boxes_in(grid: Grid, runs: Sequence[Run], patches: Callable[[Run], list[Patch]]) -> list[Box]:
-    pairs = ((run, patch) for run in runs for patch in patches(run))
-    return [patch.box for run, patch in pairs if run.volume_of(patch).is_same_data(grid.record)]
 
 
 def _describe_earlier(grids: Sequence[Grid], boxes: Sequence[Sequence[Box]]) -> Array:
