@@ -84,7 +84,7 @@ def random_lut(rng):
     return {"photometric": "palette", "colormap": rng.integers(0, 65536, (3, 256)).astype("u2")}
 
 
-# In each: f is the path, t the truth, k the painted part, p the proposal, g the image, r a generator.
+# f is the path, t the truth, k the painted part, p the proposal, g the image and r a generator.
 USUAL = {
     "mask": lambda f, t, k, p, g, r: tiff(f, mask(t, k)),
     "a pixel of 254": lambda f, t, k, p, g, r: png(f, with_a_stray_pixel(mask(t, k), 254)),

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import macs_deploy
 from helpers import dice, predict, score
 from macs_deploy import MacsError
-from macs_deploy.core.feed import open_feed
+from macs_deploy.api.target import Target
 from macs_deploy.core.intensity import Levels
 from macs_deploy.core.model import open_model
 from macs_export.importing.inputs import scaling
@@ -113,7 +113,7 @@ class Disguised(nn.Module):
     def __init__(self, own, before, after):
         super().__init__()
         self.network = copy.deepcopy(load_weights(open_model())[0])
-        self.levels = open_feed(own, open_model().manifest, None, "auto").levels(0)
+        self.levels = Target(own).feed(1).levels(0)
         self.before, self.after = before, after
 
     def forward(self, x):

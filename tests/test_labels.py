@@ -6,12 +6,12 @@ import h5py
 import numpy as np
 import pytest
 import tifffile
-from macs_training.labels import membranes_from_ids
 from PIL import Image
 from scipy import ndimage
 
 from helpers import dice, save_dataset, save_sections
 from macs_deploy import MacsError
+from macs_deploy.core.labels.encoding import membranes_from_ids
 from macs_training.datasets import load_dataset, load_train_and_val
 
 ENCODINGS = {

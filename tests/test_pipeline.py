@@ -15,8 +15,9 @@ import macs_deploy
 from helpers import cells, dice, places, predict, read_zarr, save_store, score
 from macs_deploy import MacsError
 from macs_deploy.api.jobs import make_plan
+from macs_deploy.api.target import Target
 from macs_deploy.core.box import Box
-from macs_deploy.core.feed import Feed, open_feed
+from macs_deploy.core.feed import Feed
 from macs_deploy.core.model import open_model
 from macs_deploy.core.volumes.arrays import array_volume
 from macs_serving import inference
@@ -36,7 +37,7 @@ def wide(stack):
 def test_scores_and_predictions_are_those_of_the_whole_section_in_pytorch(stack):
     volume = np.ascontiguousarray(stack[:, :320, :448])
     model = open_model()
-    feed = open_feed(volume, model.manifest, None, "auto")
+    feed = Target(volume).feed(1)
     with torch.no_grad():
         logits = torch.cat(
             [

@@ -98,7 +98,8 @@ def test_napari_opens_a_prediction(stack):
 @pytest.mark.tools
 def test_webknossos_reads_the_boxes_and_we_read_its_download(run, tissue):
     import webknossos as wk
-    from macs_deploy.api.corrections import gather
+
+    from macs_serving.corrections.gathering import gather
 
     annotation = wk.Annotation.load(macs_deploy.queue(run, "webknossos")[0])
     boxes = annotation.user_bounding_boxes
@@ -113,8 +114,8 @@ def test_webknossos_reads_the_boxes_and_we_read_its_download(run, tissue):
             painted, absolute_offset=boxes[1].topleft, allow_resize=True, allow_unaligned=True
         )
     annotation.save("download.zip")
-    (correction,) = gather([run], ["download.zip"])
-    assert correction.patch.rank == 2
+    (correction,) = gather([run], ["download.zip"]).corrections
+    assert correction.origin.rank == 2
     np.testing.assert_array_equal(correction.label[:60], mask * 255)
     assert (correction.label[60:] == 128).all()
 

@@ -14,7 +14,7 @@ from helpers import cli, predict, score
 from macs_deploy import MacsError
 from macs_deploy.api import weigh as weigh_module
 from macs_deploy.api.models import write_model, write_network
-from macs_deploy.core.feed import open_feed
+from macs_deploy.api.target import Target
 from macs_deploy.core.model import Manifest, open_model
 from macs_export.ensemble import load_module
 from macs_serving.runtimes.engine import open_runner
@@ -78,7 +78,7 @@ def mixed(volume, tmp_path_factory):
 
 @pytest.mark.parametrize("runtime", ["openvino", "onnxruntime", "torch"])
 def test_the_fused_ensemble_is_the_weighted_sum_of_its_sources(runtime, mixed, volume):
-    feed = open_feed(volume, mixed.manifest, 4, "auto")
+    feed = Target(volume).feed(mixed.manifest.resampling(4))
     grey = torch.cat([as_batch(feed.tile(feed.volume.box.section(z)).grey) for z in range(2)])
     with torch.no_grad():
         p = {name: load_weights(open_model(name))[0] for name in mixed.manifest.weights}

@@ -94,7 +94,7 @@ def write_ensemble(
 def held_apart(
     windows: Sequence[Bytes], most_checks: int
 ) -> tuple[Sequence[Bytes], Sequence[Bytes]]:
-    """Windows to calibrate int8 on, and others to check it on: on its own, it would look too good."""
+    """Windows to calibrate int8 on, and others to check it on, so that the check is fair."""
     if len(windows) == 1:
         windows = np.array_split(windows[0], 2)
     checked = range(1, len(windows), 2)[:most_checks]

@@ -39,7 +39,7 @@ def review(
     ] = None,
     json: o.Json = False,
 ) -> None:
-    """Show each correction as it will be learnt, and list every problem. Exits 2 if there is one."""
+    """Show each correction as it will be learnt, and list every problem."""
     show_review(call("review", locals()), json)
 
 

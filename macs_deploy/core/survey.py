@@ -184,18 +184,17 @@ def _survey(
     found = [entry for entry in found if entry[2].tissue(bar).mean() > 0.5] or found
     levels = measure_levels(np.concatenate([w[2::4, 2::4][_sparse(~s.cut)] for _, w, s in found]))
     found = [entry for entry in found if not entry[2].cut.any()] or found
-    places, images, _ = zip(*found[:: 1 + len(found) // KEPT_WINDOWS], strict=True)
-    return Survey(factor, levels, bar, list(map(standardise, images)), list(places))
+    spots, images, _ = zip(*found[:: 1 + len(found) // KEPT_WINDOWS], strict=True)
+    return Survey(factor, levels, bar, list(map(standardise, images)), list(spots))
 
 
 def _is_structured(squares: Squares) -> Mask:
     """For each of a stack of windows: might it be tissue? Then it has a say in what tissue is."""
     usable = ~squares.cut
     near, far = ((values * usable).mean((1, 2)) for values in (squares.near, squares.far))
-    structured: Mask = (near > 1.5 * LEAST_CORRELATION) | (
-        (near > LEAST_CORRELATION) & (far > 0.03)
-    )
-    return structured & (usable.mean((1, 2)) > 0.5)
+    structured = (near > 1.5 * LEAST_CORRELATION) | ((near > LEAST_CORRELATION) & (far > 0.03))
+    kept: Mask = structured & (usable.mean((1, 2)) > 0.5)
+    return kept
 
 
 def _sparse(squares: Mask) -> Mask:

@@ -7,34 +7,38 @@ at several scales and in both polarities, and the view in which it does best win
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from macs_deploy.core.box import Box
 from macs_deploy.core.errors import require_choice
-from macs_deploy.core.grid import pad_to, shrink
-from macs_deploy.core.intensity import standardise
+from macs_deploy.core.feed import Feed, Tile
+from macs_deploy.core.grid import pad_to, repeat
 from macs_deploy.core.model import MAX_ENLARGING, MAX_RESAMPLING, Model, open_model
 from macs_deploy.core.progress import log
-from macs_deploy.core.runner import PROBABILITY, VARIANCE, Runner, run_image
-from macs_deploy.core.survey import Survey, survey, without_nan
+from macs_deploy.core.runner import POOL_PX, PROBABILITY, VARIANCE, Runner, run_image
+from macs_deploy.core.survey import Survey, survey
 from macs_deploy.core.threads import ordered_map, usable_cores
-from macs_deploy.core.types import Array, Bytes
-from macs_deploy.core.volumes import Volume
+from macs_deploy.core.tissue import SQUARE_PX
+from macs_deploy.core.types import Array
+from macs_deploy.core.volumes import Volume, open_volume
 
 MEMBRANES = ("auto", "dark", "bright")
 PROBE_OUTPUTS = (PROBABILITY, VARIANCE)
 PIECES = 6
 PIECE_PX = 384
-"""The most that is read of a piece at first, and the most that the model sees of one."""
+"""The side of a piece. It is larger where the model sees it binned by 4 or more."""
 SMALLEST_PX = 48
-HANDICAP = {0.25: 0.15, 0.5: 0.05, 1: 0, 2: 0.1, 4: 0.02, 8: 0.35, 16: 0.6}
+HANDICAP = {0.25: 0.15, 0.5: 0.1, 1: 0, 2: 0.1, 4: 0.1, 8: 0.45, 16: 0.8}
 """By how much a scale must beat the volume's own in `Showing.fit`, so that a near tie means no
 resampling. Chosen on the `train` and `val` splits, resized to pixels of 1.5–20 nm."""
 OTHER_MODEL_HANDICAP = 0.2
 """The rule was tuned for the default model, so others leave their usual scale less readily."""
+CLEAR_POLARITY = 1.3
+"""The ratio of the two polarities' doubts beyond which no further scale is tried."""
 
 OpenProbe = Callable[[Model], Runner]
 
@@ -56,6 +60,10 @@ class Showing(NamedTuple):
     """
 
 
+Show = Callable[[float, bool], Showing]
+"""From a scale, and whether to invert, to how a model does."""
+
+
 def choose_viewpoint(
     volumes: Sequence[Volume],
     model: Model,
@@ -70,15 +78,15 @@ def choose_viewpoint(
     whole, bright = first or survey(volumes, factor), membranes == "bright"
     if not pixel_size_nm or membranes == "auto":
         guide, pieces = open_model(), _Pieces(volumes, whole)
-        show = pieces.shower(open_probe, guide)
-        own = guide.manifest.resampling(pixel_size_nm and pixel_size_nm * factor) * factor
-        scales = pieces.possible([own, 2 * own] if pixel_size_nm else [0.5, 1, 2, 4])
+        show = pieces.shower(guide, open_probe)
         if membranes == "auto":
-            bright = _is_bright(show, scales)
+            size = pixel_size_nm and pixel_size_nm * factor
+            own = factor * guide.manifest.nearest_resampling(size) if size else None
+            bright = _is_bright(show, pieces, own)
         if not pixel_size_nm:
-            factor = _best_scale(lambda f: show(f, bright).fit, pieces, scales)
+            factor = _best_scale(lambda f: show(f, bright).fit, pieces)
             if model.identity != guide.identity:
-                its = pieces.shower(open_probe, model)
+                its = pieces.shower(model, open_probe)
                 factor = _scale_for(model, guide, factor, lambda f: its(f, bright).fit, pieces)
     _announce(volumes[0], pixel_size_nm, factor, bright and membranes == "auto")
     whole = whole if factor == whole.factor else survey(volumes, factor)
@@ -88,15 +96,22 @@ def choose_viewpoint(
 def has_bright_membranes(volumes: Sequence[Volume], whole: Survey, open_probe: OpenProbe) -> bool:
     """For images that are used at their own scale, whatever it is."""
     pieces = _Pieces(volumes, whole)
-    return _is_bright(pieces.shower(open_probe, open_model()), pieces.possible([0.5, 1, 2, 4]))
+    return _is_bright(pieces.shower(open_model(), open_probe), pieces, None)
 
 
-def _is_bright(show: Callable[[float, bool], Showing], scales: Sequence[float]) -> bool:
-    dark, bright = (min(show(f, inverted).doubt for f in scales) for inverted in (False, True))
+def _is_bright(show: Show, pieces: "_Pieces", known_scale: float | None) -> bool:
+    """Each polarity is taken at its best scale. Binning helps a noisy image most."""
+    scale = known_scale or 1
+    for steps in (1, 2), (0.5, 1, 2, 4):
+        scales = pieces.possible(scale * step for step in steps)
+        dark, bright = (min(show(f, inverted).doubt for f in scales) for inverted in (False, True))
+        if max(dark, bright) > CLEAR_POLARITY * min(dark, bright):
+            break
     return bright < dark
 
 
-def _best_scale(fit: Callable[[float], float], pieces: "_Pieces", scales: list[float]) -> float:
+def _best_scale(fit: Callable[[float], float], pieces: "_Pieces") -> float:
+    scales = pieces.possible([1, 0.5, 2, 4])
     while True:  # As long as the best is the last one tried, go on in that direction.
         best = max(scales, key=lambda factor: fit(factor) - HANDICAP[factor])
         beyond = pieces.possible([best * 2 if best > 1 else best / 2], or_else=())
@@ -146,60 +161,66 @@ class _Pieces:
         picks = np.unique(((np.arange(PIECES) + 0.5) / PIECES * len(whole.places)).astype(int))
         self._places = [(volumes[i], box) for i, box in (whole.places[n] for n in picks)]
         self._side = min(min(volume.shape[1:]) for volume, _ in self._places)
-        self._raw, self._greys = cache(self._read), cache(self._resample)
+        self._whole, self._raw, self._tiles = whole, cache(self._read), cache(self._prepare)
 
     def possible(self, factors: Iterable[float], or_else: Iterable[float] = (1,)) -> list[float]:
         """Those that are allowed, and that leave enough of an image to judge."""
         allowed = (f for f in factors if 1 / MAX_ENLARGING <= f <= MAX_RESAMPLING)
-        return [f for f in allowed if f == 1 or self._side / f >= SMALLEST_PX] or list(or_else)
+        return [f for f in allowed if f <= 1 or self._side / f >= SMALLEST_PX] or list(or_else)
 
-    def shower(self, open_probe: OpenProbe, model: Model) -> Callable[[float, bool], Showing]:
-        """From a scale, and whether to invert, to how `model` does. It is opened when needed."""
-        opened = cache(lambda: open_probe(model))
+    def shower(self, model: Model, open_probe: OpenProbe) -> Show:
+        """The model is opened when it is first needed."""
+        runner = cache(partial(open_probe, model))
 
         @cache
         def show(factor: float, inverted: bool) -> Showing:
-            runner, stride = opened(), model.manifest.stride_px
-            greys = [~grey if inverted else grey for grey in self._greys(factor)]
-            return _showing(ordered_map(lambda g: _sums(runner, g, stride), greys, usable_cores()))
+            sums = partial(_sums, runner(), model.manifest.stride_px, inverted)
+            return _showing(ordered_map(sums, self._tiles(factor), usable_cores()))
 
         return show
 
     def _read(self, side: int) -> list[Array]:
-        def around(volume: Volume, box: Box) -> Array:
-            starts = (
+        boxes = {}
+        for volume, box in self._places:
+            y, x = (
                 min(max(axis[len(axis) // 2] - side // 2, 0), max(length - side, 0))
                 for axis, length in zip(box.axes[1:], volume.shape[1:], strict=True)
             )
-            y, x = starts
-            piece = Box.at((box.z.start, y, x), (1, side, side)) & volume.box
-            return without_nan(volume.read(piece)[0])
+            boxes[id(volume), Box.at((box.z.start, y, x), (1, side, side)) & volume.box] = volume
+        return [volume.read(box)[0] for (_, box), volume in boxes.items()]
 
-        return [around(*place) for place in self._places]
+    def _prepare(self, factor: float) -> list[Tile]:
+        """Just as a job would prepare it, so that padding and dim tiles mislead neither."""
 
-    def _resample(self, factor: float) -> list[Bytes]:
-        def one(raw: Array) -> Bytes:
-            kept = int(PIECE_PX * factor)
+        def one(raw: Array) -> Tile:
+            kept = int(2 * PIECE_PX * factor)
             top, left = (max(n - kept, 0) // 2 for n in raw.shape)
-            middle = raw[top : top + kept, left : left + kept].astype(np.float64)
-            middle -= middle.mean()  # So that float32 loses nothing of a narrow range.
-            return standardise(shrink((middle / (middle.std() or 1)).astype(np.float32), factor))
+            piece = open_volume(raw[top : top + kept, left : left + kept])
+            return Feed(piece, replace(self._whole, factor=factor)).tile(piece.box)
 
-        return list(map(one, self._raw(PIECE_PX * max(1, int(factor) // 2))))
-
-
-def _sums(runner: Runner, grey: Bytes, stride_px: int) -> list[float]:
-    outputs = run_image(runner, pad_to(grey, stride_px))
-    p = outputs[PROBABILITY][: len(grey), : grey.shape[1]]
-    counts = np.bincount(p[::2, ::2].ravel(), minlength=256) / p[::2, ::2].size
-    outline = sum(np.abs(np.diff(p.astype(np.int16), axis=axis)).mean() for axis in (0, 1))
-    response = outputs[VARIANCE].mean() if VARIANCE in outputs else math.nan
-    return [counts @ _ENTROPY, counts @ _P, outline, response]
+        raws = self._raw(PIECE_PX * max(1, int(factor) // 2))
+        return list(ordered_map(one, raws, usable_cores()))
 
 
-def _showing(pieces: Iterable[list[float]]) -> Showing:
-    entropy, probability, outline, response = np.mean(list(pieces), axis=0).tolist()
+def _sums(runner: Runner, stride_px: int, inverted: bool, tile: Tile) -> Array:
+    """Over the tile's tissue: its area, and the entropy, probability, outline and response."""
+    height, width = tile.grey.shape
+    outputs = run_image(runner, pad_to(~tile.grey if inverted else tile.grey, stride_px))
+    tissue = tile.tissue if tile.tissue.any() else ~tile.empty
+    p, wanted = outputs[PROBABILITY][:height, :width], repeat(tissue, SQUARE_PX // 4)
+    here, right, below = (p[y::4, x::4][wanted].astype(int) for y, x in ((1, 1), (1, 2), (2, 1)))
+    outline = np.abs(right - here).sum() + np.abs(below - here).sum()
+    response = math.nan
+    if VARIANCE in outputs:
+        pooled = outputs[VARIANCE][: height // POOL_PX, : width // POOL_PX]
+        response = pooled[repeat(tissue, SQUARE_PX // POOL_PX)].sum() * (POOL_PX // 4) ** 2
+    return np.array([len(here), _ENTROPY[here].sum(), _P[here].sum(), outline, response])
+
+
+def _showing(pieces: Iterable[Array]) -> Showing:
+    area, *sums = np.sum(list(pieces), axis=0).clip(1e-9).tolist()
+    entropy, probability, outline, response = (total / area for total in sums)
     doubt = entropy / probability
     if math.isnan(response):  # Ensembles and imports have no Laplace head.
         return Showing(doubt, -math.log(doubt))
-    return Showing(doubt, math.log(response * outline**0.5 / doubt**0.25 + 1e-30))
+    return Showing(doubt, math.log(response * outline**0.5 / doubt**0.25))

@@ -25,14 +25,13 @@ def finish_run(run: Run, earlier: Sequence[Run], plan_of: Callable[[str], Plan])
     def past(volume: VolumeRecord) -> Past:
         """The earlier runs' patches that lie in this volume, whatever it was called then."""
         found = Past()
-        for other, its in ((other, its) for other in earlier for its in other.record.volumes):
-            if its.is_known_as(volume) or (
-                its.shape == volume.shape and shows_patches(plan_of(volume.name).volume, other, its)
-            ):
-                found.queued += [patch.box for patch in other.queue if patch.volume == its.name]
-                found.rejected += [
-                    patch.box for patch in other.rejected() if patch.volume == its.name
-                ]
+        for other in earlier:
+            for its in (v for v in other.record.volumes if v.shape == volume.shape):
+                if its.is_known_as(volume) or shows_patches(
+                    plan_of(volume.name).volume, other, its
+                ):
+                    found.queued += [p.box for p in other.queue if p.volume == its.name]
+                    found.rejected += [p.box for p in other.rejected() if p.volume == its.name]
         return found
 
     pasts = [past(volume) for volume in record.volumes]

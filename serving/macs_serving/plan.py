@@ -211,7 +211,7 @@ def lay_out(
     """
     volume = open_volume(source)
     extent = Box.parse(options.roi, volume.shape) if options.roi else volume.box
-    mask = options.mask_volume and JobMask(options.mask_volume, volume.shape)
+    mask = JobMask(options.mask_volume, volume.shape) if options.mask_volume else None
     size = pixel_size_nm(volume, options.pixel_size)
     for note in volume.notes:
         log.info("%s: %s", volume.name, note)

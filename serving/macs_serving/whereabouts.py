@@ -45,7 +45,7 @@ def find_model(run: Run) -> Model:
     raise MacsError(
         f"{changed} has changed since it scored {run.path}. To use it anyway, give --model."
         if changed
-        else f"The model of {run.path} is no longer at {known.path}. Give --model, to say where it is."
+        else f"The model of {run.path} is no longer at {known.path}. Give --model."
     )
 
 
@@ -91,6 +91,7 @@ def _comparisons(run: Run, record: VolumeRecord, volume: Volume) -> Iterator[boo
     patches = [patch for patch in run.queue if patch.volume == record.name]
     for patch in patches[:: 1 + len(patches) // COMPARED_PATCHES]:
         if run.context_of(patch).is_file():
-            pair = read_context(run, patch, margin_px=0), without_nan(volume.read(patch.box)[0])
+            crop = read_context(run, patch, margin_px=0).ravel()
+            here = without_nan(volume.read(patch.box)[0]).ravel()
             with np.errstate(invalid="ignore", divide="ignore"):
-                yield bool(abs(np.corrcoef(*(image.ravel() for image in pair))[0, 1]) > SAME_PIXELS)
+                yield bool(abs(np.corrcoef(crop, here)[0, 1]) > SAME_PIXELS)

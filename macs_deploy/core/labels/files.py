@@ -16,12 +16,12 @@ def read_label_image(path: Path) -> Array:
     require(
         stored.shape[0] == 1, f"{path} holds {stored.shape[0]} images. Save one, as a flat image."
     )
-    values = stored.read_channels(stored.box)[0]
+    values: Array = stored.read_channels(stored.box)[0]
     if values.ndim == 3:
         return values
     # An editor that saves a mask as "indexed colour" numbers its greys in any order, so there the
     # palette is the only record of the values. Classes 0, 1 and 2 are told by their black 0.
-    seen = shown.read_channels(shown.box)[0]
+    seen: Array = shown.read_channels(shown.box)[0]
     colours, count = colour_channels(np.atleast_3d(seen)), len(np.unique(values))
     grey = colours[..., 0]
     if (colours == colours[..., :1]).all() and np.ptp(grey.astype(float)) > 127:

@@ -186,7 +186,7 @@ def _mend_soft_areas(painting: Painting, level: Array, plain: Mask, count: int) 
 
 
 def _faint_strokes(values: Array, counts: dict[float, int], darkest: float) -> list[float]:
-    """Values next to black that were painted, as with label 1 on a mask of 255, and are no noise."""
+    """Values next to black that are strokes and not noise, such as 1 on a mask of 255."""
     dark = {value: count for value, count in counts.items() if abs(value) <= darkest}
     if len(counts) > LARGEST_CODE or len(dark) < 2:
         return []

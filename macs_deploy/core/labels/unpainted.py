@@ -13,7 +13,7 @@ from macs_deploy.core.types import Array, Mask
 STRAY_SHARE = 0.01
 """A cell in which less than this is proposed, and not painted, is taken to be finished."""
 LOOSE_END_PX = 60
-"""Of the regions of finished masks, 99% have fewer pixels of loose ends. Most unfinished have 300."""
+"""Of the regions of finished masks, 99% have fewer pixels of loose ends than this."""
 BORDER_SHARE = 0.45
 """Of the regions of finished masks, 98% take up less of the patch's border."""
 

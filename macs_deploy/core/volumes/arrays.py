@@ -80,9 +80,8 @@ def open_array(array: Any) -> Volume:
             return unique
         checksum = 0
         for part in array:
-            checksum = imagecodecs.deflate_crc32(
-                np.ascontiguousarray(part).view("u1").data, checksum
-            )
+            data: Any = np.ascontiguousarray(part).ravel().view(np.uint8)
+            checksum = imagecodecs.deflate_crc32(data, checksum)
         return f"{array.dtype}{array.shape}{checksum}"
 
     chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None)

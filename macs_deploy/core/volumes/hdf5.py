@@ -98,7 +98,11 @@ def _files_of(dataset: Any, depth: int = 0) -> set[Path]:
     for file, inside in {(source.file_name, source.dset_name) for source in sources}:
         # The places in which HDF5 looks, in its order.
         prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(home.parent))
-        folders = [*filter(None, prefixes.split(os.pathsep)), home.parent, Path.cwd()]
+        folders: list[str | Path] = [
+            *filter(None, prefixes.split(os.pathsep)),
+            home.parent,
+            Path.cwd(),
+        ]
         tail = Path(file).name if Path(file).is_absolute() else file
         places = [Path(file)] * Path(file).is_absolute() + [Path(f, tail) for f in folders]
         path = home if file == "." else next(filter(Path.is_file, places), None)

@@ -1,1 +1,1 @@
-"""Annotators' corrections: where they are found, how they are kept, and the page that shows them."""
+"""Annotators' corrections: finding them, keeping them, and showing them."""

@@ -257,7 +257,7 @@ def _add(result: Gathered, found: list[_Found], source: Source) -> None:
 
 
 def _put(result: Gathered, new: Correction) -> None:
-    """What it leaves unjudged, an earlier label may fill. But a patch's file replaces its past self."""
+    """An earlier label fills what `new` leaves unjudged, unless both are the patch's own file."""
     old = result.by_patch.get(new.origin.key)
     if old and not (old.origin.digest and new.origin.digest):
         new = replace(new, label=np.where(new.label == NOT_JUDGED, old.label, new.label))

@@ -61,7 +61,7 @@ def open_runner(graph: Path, outputs: Sequence[str], threads: int) -> Runner:
 
 
 def open_probe(model: Model) -> Runner:
-    """For `choose_viewpoint`. In float32 on the CPU, so that every machine makes the same choice."""
+    """For `choose_viewpoint`. In float32 on the CPU, so that all machines choose alike."""
     choice = Choice(device="cpu", precision="float32")
     return open_engine(model, PROBE_OUTPUTS, [], choice, usable_cores(), None).run
 
