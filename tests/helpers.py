@@ -86,10 +86,13 @@ def save_precomputed(v, path="v", resolution=(4, 4, 40)):
 
 
 @contextmanager
-def served():
-    """The current folder, over HTTP on the loopback address."""
+def served(absent=404):
+    """The current folder, over HTTP on the loopback address. `absent` answers for a lost file."""
 
     class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_error(self, code, *_):
+            super().send_error(absent if code == 404 else code)
+
         def end_headers(self):
             self.send_header("Access-Control-Allow-Origin", "*")
             super().end_headers()

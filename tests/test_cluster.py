@@ -14,7 +14,7 @@ import ray
 import tifffile
 
 import macs_deploy
-from helpers import cells, cli, predict, read_zarr, score
+from helpers import cells, cli, predict, read_zarr, save_store, score
 from macs_deploy import MacsError
 from macs_deploy.api.jobs import make_plan
 from macs_deploy.core.model import open_model
@@ -88,12 +88,11 @@ class TestOnOneCluster:
         np.testing.assert_array_equal(read_zarr("out.zarr"), single)
 
     def test_a_volume_that_cannot_be_read_does_not_stop_the_batch(self, stack, stack_file):
-        damaged = np.tile(stack, (3, 1, 1)).astype("f4")
-        damaged[2, 5, 5] = np.nan
-        tifffile.imwrite("nan.tif", damaged, photometric="minisblack")
-        run = score(["nan.tif", stack, stack_file], cluster="auto", workers=1)
+        save_store("damaged.zarr", np.tile(stack, (8, 1, 1)), "zarr", [1, 330, 460])
+        Path("damaged.zarr/1.0.0").write_text("no chunk")
+        run = score(["damaged.zarr", stack, stack_file], cluster="auto", workers=1)
         assert [v.name for v in run.record.volumes] == [str(stack_file)]
-        assert "NaN" in run.record.failed[str(Path("nan.tif").resolve())]
+        assert "at 1:2" in run.record.failed[str(Path("damaged.zarr").resolve())]
         assert "not arrays" in run.record.failed["<array 2>"]
 
     def test_another_program_joins_it_by_its_address(self, stack_file):

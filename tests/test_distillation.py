@@ -9,7 +9,7 @@ from helpers import cli, dice, predict, score
 from macs_deploy import MacsError
 from macs_deploy.api.target import Target
 from macs_deploy.core.volumes.arrays import array_volume
-from macs_training.distil import pseudo_label
+from macs_training.distil import ZOOM, pseudo_label
 
 
 def test_views_are_turned_back_before_they_are_averaged(stack):
@@ -64,6 +64,7 @@ def test_any_architecture_can_be_the_student(arch, stack):
     )
     assert (student.manifest.architecture, student.manifest.training["start"]) == (arch, "scratch")
     assert score(stack, model=student).queue
+    assert student.manifest.pixel_size_range_nm == pytest.approx((4 / ZOOM, 4 * ZOOM))
 
 
 def test_a_student_starts_only_from_its_own_teacher_unless_told(stack):

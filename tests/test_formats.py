@@ -1,6 +1,8 @@
 """Each way of saving a volume gives the clean file's queue, or an error that names the cause."""
 
+import gzip
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -13,7 +15,17 @@ import tifffile
 from PIL import Image
 
 import macs_deploy
-from helpers import cells, places, save_precomputed, save_sections, save_store, score, served
+from helpers import (
+    cells,
+    dice,
+    places,
+    predict,
+    save_precomputed,
+    save_sections,
+    save_store,
+    score,
+    served,
+)
 from macs_deploy import MacsError
 from macs_deploy.core.box import Box
 from macs_deploy.core.volumes import open_volume, pixel_size_nm
@@ -118,6 +130,50 @@ def n5_group(v):
     return "v.n5"
 
 
+def virtual(v):
+    layout = h5py.VirtualLayout(v.shape, v.dtype)
+    for z, section in enumerate(v):
+        with h5py.File(f"s{z}.h5", "w") as file:
+            file["data"] = section
+        layout[z] = h5py.VirtualSource(f"s{z}.h5", "data", shape=section.shape)
+    with h5py.File("v.h5", "w") as file:
+        file.create_virtual_dataset("raw", layout)
+    return "v.h5"
+
+
+def linked(v):
+    hdf5(v)
+    with h5py.File("links.h5", "w") as file:
+        file["em"] = h5py.ExternalLink("v.h5", "/volumes/raw")
+    return "links.h5"
+
+
+def substacks(v):
+    Path("v").mkdir()
+    tiff(v[:2], "v/part-1.tif", **GREY), tiff(v[2:], "v/part-2.tif", **GREY)
+    return "v"
+
+
+def named_with_depths(v):
+    Path("v").mkdir()
+    for z, section in enumerate(v):
+        tiff(section, f"v/slice_{z:05d}_z={z * 0.008:.4f}um.tif")
+    return "v"
+
+
+def unstamped_mrc(v):
+    with mrcfile.new("v.mrc", v.astype("i2")) as file:
+        file.header.machst = 0
+    return "v.mrc"
+
+
+def gzipped_precomputed(v):
+    for chunk in list(Path(save_precomputed(v)).glob("*/*")):
+        Path(f"{chunk}.gz").write_bytes(gzip.compress(chunk.read_bytes()))
+        chunk.unlink()
+    return "v"
+
+
 class OnlySlices:
     def __init__(self, array):
         self._array, self.shape, self.dtype = array, array.shape, array.dtype
@@ -178,6 +234,13 @@ LOSSLESS = {
     "mrc-unsigned-bytes": lambda v: mrc(v.view("i1")),
     "mrc-signed-bytes": lambda v: mrc((v.astype("i2") - 128).astype("i1")),
     "mrc-float": lambda v: mrc(v.astype("f4")),
+    "mrc-unstamped": unstamped_mrc,
+    "hdf5-virtual": virtual,
+    "hdf5-linked": linked,
+    "folder-of-substacks": substacks,
+    "folder-with-depths": named_with_depths,
+    "precomputed-gzipped": gzipped_precomputed,
+    "latin-1-name": lambda v: tiff(v, os.fsdecode(b"5\xb5m.tif")),
     "array": lambda v: v,
     "array-like": OnlySlices,
 }
@@ -229,14 +292,60 @@ def test_precomputed_keeps_its_offset_and_reads_absent_chunks_as_blank(stack):
     np.testing.assert_array_equal(volume.read(volume.box)[4], stack[4])
 
 
-@pytest.mark.parametrize("form", ["ome-zarr-0.4", "zarr3", "n5", "precomputed"])
-def test_stores_open_over_http(form, stack, clean):
+@pytest.mark.parametrize("absent", [404, 403])
+@pytest.mark.parametrize(
+    "form", ["ome-zarr-0.4", "zarr3", "n5", "precomputed", "precomputed-gzipped"]
+)
+def test_stores_open_over_http(form, absent, stack, clean):
     path = LOSSLESS[form](stack)
-    with served() as address:
+    with served(absent) as address:
         run = score(f"{address}/{path}")
-        with pytest.raises(MacsError, match="is no array"):
+        with pytest.raises(MacsError, match="is no array" if absent == 404 else "denies access"):
             open_volume(f"{address}/absent")
     assert places(run) == places(clean)
+
+
+def test_a_chunk_that_a_bucket_forbids_because_it_is_absent_is_blank(stack):
+    Path(save_store("v.zarr", stack, "zarr", [1, 128, 128]), "2.1.1").unlink()
+    expected = stack.copy()
+    expected[2, 128:256, 128:256] = 0
+    with served(403) as address:
+        volume = open_volume(f"{address}/v.zarr")
+        np.testing.assert_array_equal(volume.read(volume.box), expected)
+
+
+def test_a_linked_dataset_is_recorded_under_a_name_that_opens_it(stack):
+    assert score(linked(stack)).record.volume == str(Path("links.h5/em").resolve())
+
+
+def test_nan_is_padding(stack):
+    padded = np.pad(stack.astype("f4"), ((0, 0), (0, 0), (0, 116)), constant_values=np.nan)
+    padded[3, 20, 30] = np.inf
+    found = predict(padded)
+    assert not found[..., 480:].any()
+    assert dice(found[..., :460] > 127, predict(stack) > 127) > 0.97
+
+
+def n5_level(v, level, own, group):
+    save_store(f"v.n5/{level}", v.T, "n5", metadata=own)
+    Path("v.n5/attributes.json").write_text(json.dumps(group))
+    return f"v.n5/{level}"
+
+
+def with_tag(v, code, text):
+    return tiff(v[0], metadata=None, extratags=[(code, "s", 0, text, True)])
+
+
+FINEST = {"pixelResolution": {"dimensions": [2, 2, 50], "unit": "nm"}}
+COSEM = {"transform": {"axes": list("zyx"), "scale": [6, 5, 5], "units": ["nm"] * 3}}
+ZEISS = b"0\r\nAP_PIXEL_SIZE\r\nPixel Size = 20 nm\r\n"
+ZEISS += b"AP_IMAGE_PIXEL_SIZE\r\nImage Pixel Size = 5 nm\r\n"
+
+
+def test_imagej_may_have_another_unit_for_z(stack):
+    metadata = {"unit": "nm", "zunit": "um", "spacing": 0.04, "axes": "ZYX"}
+    path = tiff(stack, imagej=True, resolution=(0.25, 0.25), metadata=metadata)
+    assert open_volume(path).spacing_nm == (40, 4, 4)
 
 
 def cremi_style(v):
@@ -259,6 +368,13 @@ def cremi_style(v):
         (lambda v: save_store("v.n5", v.T, "n5", metadata={"resolution": [5, 5, 40]}), 5),
         (lambda v: mrcfile.write("v.mrc", v.astype("i2"), voxel_size=50) or "v.mrc", 5),
         (cremi_style, 5),
+        (lambda v: n5_level(v, "s2", FINEST | {"downsamplingFactors": [4, 4, 1]}, {}), 8),
+        (lambda v: n5_level(v, "s1", {}, FINEST | {"scales": [[1, 1, 1], [2, 2, 1]]}), 4),
+        (lambda v: n5_level(v, "s0", {}, {"resolution": [5, 5, 40]}), 5),
+        (lambda v: n5_level(v, "s0", COSEM, {}), 5),
+        (lambda v: with_tag(v, 34682, b"[Scan]\r\nPixelWidth=5e-009\r\nPixelHeight=5e-009\r\n"), 5),
+        (lambda v: with_tag(v, 34118, ZEISS), 5),
+        (lambda v: with_tag(v, 51023, b"<Fibics><Scan><Ux>0.005</Ux></Scan></Fibics>"), 5),
     ],
 )
 def test_pixel_size_comes_from_metadata(save, expected, stack):
@@ -298,10 +414,17 @@ def absurd_zarr(v):
     return "v.zarr"
 
 
-def with_nan(v):
-    floats = v.astype("f4")
-    floats[3, 20, 30] = np.nan
-    return tiff(floats)
+def with_a_copy(v):
+    Path("v").mkdir()
+    for name, section in zip(["a", "b", "c", "c (1)"], v, strict=False):
+        Image.fromarray(section).save(f"v/{name}.png")
+    return "v"
+
+
+def without_a_virtual_source(v):
+    virtual(v)
+    Path("s2.h5").unlink()
+    return "v.h5"
 
 
 def with_gap(v):
@@ -348,7 +471,9 @@ BROKEN = {
     "absurd-tiff": (absurd_tiff, "damaged|truncated"),
     "absurd-mrc": (absurd_mrc, "damaged"),
     "absurd-zarr": (absurd_zarr, "limit"),
-    "nan": (with_nan, "NaN.*z=3, y=20, x=30"),
+    "all-nan": (lambda v: tiff(v * np.float32("nan")), "no tissue"),
+    "a-second-copy": (with_a_copy, r"c \(1\).png is named like a copy"),
+    "lost-virtual-source": (without_a_virtual_source, "s2.h5, which is missing"),
     "colour": (lambda v: tiff(np.stack([v, v, 255 - v], -1)), "colour"),
     "two-channels": (lambda v: tiff(np.stack([v, v // 2], 1), imagej=True), "more than one stack"),
     "complex": (lambda v: v.astype("c8"), "not grey levels"),

@@ -9,10 +9,9 @@ import psutil
 import pytest
 import tifffile
 
-from helpers import cells, predict, score
+from helpers import cells, predict, save_store, score
 from macs_deploy import MacsError
 from macs_serving import channel, helpers, scores
-from macs_serving.runtimes import openvino
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Only Linux has helpers.")
 JOB = {"block": 128, "threads": 2, "device": "cpu"}
@@ -89,22 +88,24 @@ def test_a_helper_that_dies_stops_the_job_and_it_can_go_on(hiring, stack_file, m
 
 
 def test_a_fault_in_one_volume_of_a_batch_leaves_the_helpers_fit_for_the_next(
-    hiring, stack, stack_file, monkeypatch
+    hiring, stack, stack_file
 ):
-    damaged = np.tile(stack.astype("f4"), (3, 1, 1))
-    damaged[0, 300, 400] = np.nan
-    tifffile.imwrite("nan.tif", damaged, photometric="minisblack")
-    tifffile.imwrite("refused.tif", stack[:, :, :176], photometric="minisblack")
-    plain, infer = score(stack_file, **JOB), openvino.Runner._infer
-
-    def refusing(runner, pixels):
-        if pixels.shape[3] == 112:  # The last block of refused.tif, with its halo.
-            raise MacsError("Refused.")
-        return infer(runner, pixels)
-
+    save_store("damaged.zarr", np.tile(stack, (8, 1, 1)), "zarr", [1, 330, 460])
+    Path("damaged.zarr/1.0.0").write_text("no chunk")
+    plain = score(stack_file, **JOB)
     hiring()
-    monkeypatch.setattr(openvino.Runner, "_infer", refusing)
-    run = score(["nan.tif", "refused.tif", stack_file], **JOB)
-    reasons = {Path(name).name: reason for name, reason in run.record.failed.items()}
-    assert "holds NaN" in reasons["nan.tif"] and reasons["refused.tif"] == "Refused."
+    run = score(["damaged.zarr", stack_file], **JOB)
+    (reason,) = run.record.failed.values()
+    assert "damaged.zarr at 1:2" in reason
     assert run.queue == plain.queue
+
+
+def test_a_helper_that_dies_never_seals_a_batch(hiring, stack, stack_file, monkeypatch):
+    tifffile.imwrite("other.tif", stack[:2], photometric="minisblack")
+    hiring()
+    with monkeypatch.context() as patch:
+        before_each_put(patch, lambda: [process.kill() for process in running()])
+        with pytest.raises(MacsError, match="helper process has died"):
+            score(["other.tif", stack_file], out="run", **JOB)
+    assert not Path("run").exists()
+    assert not score(["other.tif", stack_file], out="run", **JOB).record.failed

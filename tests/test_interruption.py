@@ -60,6 +60,7 @@ def test_score_continues(again, tiles, stack_file):
     run = score(stack_file, out="run", **SMALL | again)
     assert len(tiles) == 8
     np.testing.assert_allclose(cells(run), cells(score(stack_file)), rtol=1e-4, atol=1e-4)
+    assert run.coverage == score(stack_file).coverage
     assert not list(Path().glob("*partial*"))
 
 

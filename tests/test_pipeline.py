@@ -185,11 +185,30 @@ def test_polarity_is_right_on_real_tissue(real_data):
 def test_fine_pixels_are_resampled_and_results_keep_their_coordinates(stack):
     fine = stack[:2].repeat(4, 1).repeat(4, 2)
     expected = predict(stack[:2]) > 127
-    assert dice(predict(fine)[:, 2::4, 2::4] > 127, expected) < 0.9
+    assert dice(predict(fine, pixel_size=6)[:, 2::4, 2::4] > 127, expected) < 0.9
     assert dice(predict(fine, pixel_size=1.5)[:, 2::4, 2::4] > 127, expected) > 0.95
     run = score(fine, pixel_size=1.5, patch=512)
     assert run.record.volumes[0].resampling == 4
     np.testing.assert_allclose(cells(run)[0], cells(score(stack[:2]))[0], rtol=1e-3)
+
+
+@pytest.mark.parametrize("times", [1, 2, 4])
+def test_without_a_pixel_size_the_model_chooses_the_scale_and_says_so(times, stack, caplog):
+    volume = ndimage.zoom(stack[:2], (1, times, times), order=3)
+    with caplog.at_level("INFO", "macs_deploy"):
+        assert score(volume).record.volumes[0].resampling == times
+    assert (f"binned by {times}" if times > 1 else "as it is") in caplog.text
+
+
+@pytest.mark.parametrize("lut", ["miniswhite", "palette"])
+def test_a_mask_means_its_stored_values(lut, stack):
+    mask = np.zeros(stack.shape, "u1")
+    mask[..., :200] = 255
+    inverting = np.tile(np.arange(256)[::-1] * 257, (3, 1)).astype("u2")
+    tifffile.imwrite(
+        "m.tif", mask, photometric=lut, colormap=inverting if lut == "palette" else None
+    )
+    np.testing.assert_array_equal(predict(stack, mask="m.tif"), predict(stack) * (mask > 0))
 
 
 def test_an_image_smaller_than_a_patch_is_one_patch(stack):
@@ -217,8 +236,12 @@ def test_each_chunk_is_decoded_about_once(stack):
             )
             return volume[index]
 
-    predict(array_volume(Counting(), "counting", "test", str, chunks=(16, 64, 64)))
-    assert sum(reads) < 2.1 * 32 * 32  # Reading by section would be 16 times.
+    counted = array_volume(Counting(), "counting", "test", str, chunks=(16, 64, 64))
+    predict(counted, pixel_size=4, membranes="dark")
+    assert (stated := sum(reads)) < 2.1 * 32 * 32  # Reading by section would be 16 times.
+    reads.clear()
+    predict(counted)
+    assert sum(reads) - stated <= 6 * 7 * 7  # Choosing scale and polarity takes six small pieces.
 
 
 def test_zarr_output_is_valid_ome_zarr_with_a_pyramid(wide):

@@ -67,7 +67,12 @@ def test_writing_again_drops_rejected_patches_and_keeps_what_the_user_saved(run)
     Path("run/napari/painted.tif").write_text("mine")
     Path("run/napari/shapes.csv").write_text("edited")
     shutil.move("run/patches/0002.tif", "run/rejected")
-    macs_deploy.queue(run, "napari")
+    with Path("run/napari/open.tif").open("w") as being_saved:
+        folder = Path("run/napari").stat().st_ino
+        macs_deploy.queue(run, "napari")
+        being_saved.write("later")
+    assert Path("run/napari").stat().st_ino == folder
+    assert Path("run/napari/open.tif").read_text() == "later"
     assert len(Path("run/napari/points.csv").read_text().splitlines()) == 1 + 3
     assert {"mine", "edited"} <= {path.read_text() for path in Path("run/napari").iterdir()}
 

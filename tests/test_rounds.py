@@ -11,6 +11,8 @@ from scipy import ndimage
 import macs_deploy
 from helpers import cli, score
 from macs_deploy import MacsError
+from macs_deploy.api.finetune import _unlabelled
+from macs_deploy.api.models import held_apart
 from macs_deploy.core.model import open_model
 from macs_serving.run import open_run
 from macs_serving.selection.diversity import suspect
@@ -89,6 +91,23 @@ def test_held_out_pixels_are_not_trained_on(count):
     for example in kept + held:
         uses[example.grey[0, 0]] += example.judged > 0
     assert kept and held and (uses == 1).all()
+
+
+@pytest.mark.parametrize("count", [2, 5, 100])
+def test_int8_is_never_checked_on_what_it_was_calibrated_on(count):
+    calibration, checks = held_apart(list(range(count)), 48)
+    assert calibration and checks and sorted([*calibration, *checks]) == list(range(count))
+
+
+def test_each_volume_of_a_batch_is_replayed_at_its_own_scale(stack):
+    for name, times in ("coarse.tif", 1), ("fine.tif", 4):
+        pixels, dots = stack[:1].repeat(times, 1).repeat(times, 2), times / 6
+        tifffile.imwrite(
+            name, pixels, imagej=True, resolution=(dots, dots), metadata={"unit": "nm"}
+        )
+    run = score(["coarse.tif", "fine.tif"], k=32, strategy="random")
+    sides = {len(grey) for grey in _unlabelled(run, None, open_model(), 0)}
+    assert {64, 256} <= sides  # A crop of 256 px, binned by 4 and as it is.
 
 
 def test_simulate_writes_a_learning_curve(dataset):

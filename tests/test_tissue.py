@@ -1,46 +1,126 @@
-"""The fast statistics of pixels, against slow and obvious ones."""
+"""Telling tissue from padding and resin, and the fast statistics behind that."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.ndimage import correlate
+from scipy import ndimage
 
+import macs_deploy
+from helpers import cells, dice, predict, score
 from macs_deploy.core import tissue
+from macs_deploy.core.grid import neighbourhood_sum, window_sum
 from macs_deploy.core.intensity import Levels, normalise
 from macs_serving.cells import _extremes
 
 
-def plain_squares(image):
-    shape = len(image) // 32, image.shape[1] // 32
-    edges, covariance, variance = np.zeros((3, *shape))
-    for row, column in np.ndindex(shape):
-        square = image[32 * row :, 32 * column :][:32, :32].astype(float)
-        sides = square[0], square[-1], square[:, 0], square[:, -1]
-        edges[row, column] = sum(len(set(side)) == 1 for side in sides)
-        eights = square[1::4].reshape(-1, 8)
-        runs = [eights[:, :3].sum(1), eights[:, 4:7].sum(1)]
-        matrix = np.cov([run.clip(sorted(run)[1], sorted(run)[-2]) for run in runs], bias=True)
-        covariance[row, column], variance[row, column] = matrix[0, 1], matrix.trace() / 2
-    covariance, variance, count = (
-        correlate(values * (edges == 0), np.ones((3, 3)), mode="constant")
-        for values in (covariance, variance, np.ones(shape))
+def plain_square(square):
+    edges = square[0], square[-1], square[:, 0], square[:, -1]
+    spots = np.array(
+        [[square[y : y + 3, x : x + 3] for x in range(0, 32, 4)] for y in range(0, 32, 4)]
     )
-    related = covariance > tissue.MIN_CORRELATION * variance
-    return edges > 0, edges == 4, np.sqrt(covariance * related / count.clip(1)) / 3
+    means = spots.mean((2, 3))
+    centred = means - means.mean()
+
+    def correlation(lag):
+        down, across = (np.mean(c[lag:] * c[:-lag]) for c in (centred, centred.T))
+        return (down + across) / 2 / (centred.var() or 1)
+
+    return {
+        "cut": any(len(set(edge)) == 1 for edge in edges),
+        "empty": len(np.unique(square)) == 1,
+        "near": correlation(1),
+        "far": correlation(2),
+        "mean": means.mean(),
+        "amplitude": means.std(),
+        "grain": np.abs(spots[..., 1].mean(2) - means).mean(),
+    }
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "i4", "f4"])
-def test_squares_of_tissue_padding_and_resin(dtype, stack, monkeypatch):
+def test_the_statistics_of_squares_against_a_plain_version(dtype, stack, monkeypatch):
     images = stack[:2, :160, :256].astype(dtype)
-    images[0, :70, :100], images[0, 100, 100] = 7, 255
+    images[0, :70, :100], images[0, 40, 40] = 7, 255
     images[1, 64:] = np.random.default_rng(0).integers(0, 256, (96, 256))
     monkeypatch.setattr(tissue, "BAND_PX", 30_000)
-    together = tissue.measure_squares(images)
-    for fast, image in (together[0], images[0]), (together[1], images[1]):
-        padded, empty, structure = plain_squares(image)
-        assert np.array_equal(fast.padded, padded) and np.array_equal(fast.empty, empty)
-        np.testing.assert_allclose(fast.structure, structure, rtol=1e-4)
+    fast = tissue.measure_squares(images)
+    for z, row, column in np.ndindex(fast.cut.shape):
+        plain = plain_square(images[z, 32 * row :, 32 * column :][:32, :32].astype(float))
+        assert {name: getattr(fast, name)[z, row, column] for name in plain} == pytest.approx(
+            plain, abs=1e-4
+        )
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 4))
+def test_sums_over_windows_equal_a_convolution(rows, columns, radius):
+    image = np.random.default_rng(rows).integers(0, 9, (rows, columns))
+    for fast, side in (window_sum(image, radius), 2 * radius + 1), (neighbourhood_sum(image), 3):
+        np.testing.assert_array_equal(
+            fast, ndimage.correlate(image, np.ones((side, side)), mode="constant")
+        )
+
+
+def with_gains(stack, rng):
+    return stack * np.array([1, 0.1, 10, 1, 1], "f4")[:, None, None] + 3000
+
+
+def with_a_dim_tile(stack, rng):
+    volume = stack.astype("f4")
+    volume[:, :, :200] *= 0.15
+    return volume
+
+
+def with_noise(stack, rng):
+    return stack + rng.normal(0, 2 * stack.std(), stack.shape)
+
+
+def with_precipitate(stack, rng):
+    field = ndimage.gaussian_filter(rng.normal(size=stack.shape), (0, 6, 6))
+    dirt = ndimage.gaussian_filter(1.0 * (field > np.percentile(field, 97)), (0, 1, 1))
+    return ((stack - stack.mean()) * 0.5 + 190) * (1 - dirt) + 10 * dirt
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("spoil", "least_dice"),
+    [(with_gains, 0.99), (with_a_dim_tile, 0.85), (with_noise, 0.5), (with_precipitate, 0.7)],
+)
+def test_poor_images_lose_no_tissue_and_keep_their_polarity(spoil, least_dice, sign, stack):
+    volume = sign * spoil(stack, np.random.default_rng(0))
+    facts = macs_deploy.predict(volume, "map.tif")
+    assert facts["coverage"]["predicted"] > 0.995
+    assert facts["membranes"] == ("dark" if sign > 0 else "bright")
+    for found, clean in zip(predict(volume) > 127, predict(stack) > 127, strict=True):
+        assert dice(found, clean) > least_dice
+
+
+def test_blocks_do_not_show_in_a_dim_tile(stack):
+    volume = with_a_dim_tile(np.tile(stack[:1], (1, 2, 2)), None)
+    whole, blocks = (predict(volume, block=block).astype(int) for block in (None, 128))
+    assert np.abs(whole - blocks).max() <= 1
+
+
+def test_every_job_says_how_much_was_blank_resin_and_masked(stack):
+    volume = np.zeros((4, 320, 1280), "f4")
+    volume[:3, :, :448] = stack[:3, :320, :448]
+    volume[:3, :, 448:960] = np.random.default_rng(0).normal(190, 10, (3, 320, 512))
+    volume[:3, :, 960:1120] = np.nan
+    mask = np.ones(volume.shape, bool)
+    mask[0] = False
+    shares = macs_deploy.predict(volume, "map.tif", mask=mask)["coverage"]
+    assert shares["masked"] == 0.25 and shares["blank"] == 0.25 + 0.5 * 320 / 1280
+    assert 0.5 * 400 / 1280 <= shares["resin"] <= 0.5 * 512 / 1280
+    assert sum(shares.values()) == pytest.approx(1)
+    run = score(volume, mask=mask, block=256)
+    assert run.summary()["coverage"] == shares
+    assert all(patch.x + patch.width <= 480 for patch in run.queue)
+
+
+def test_clean_tissue_is_never_reported_as_resin(real_data):
+    for folder in real_data.glob("domains/*/val/raw"):
+        run = score(folder, patch=256)
+        assert run.summary()["coverage"]["predicted"] == 1
+        assert (cells(run)[3] >= 0.5).mean() > 0.99
 
 
 @given(st.integers(1, 9), st.integers(1, 9), st.floats(0, 255), st.floats(5, 80), st.booleans())

@@ -53,7 +53,7 @@ def usual_exposure(grain: Array, mean: Array, amplitude: Array) -> Exposure:
     usual = (grain >= ordered[first]) & (grain <= ordered[ends[first] - 1])
     variance = mean[usual].var() + np.square(amplitude[usual]).mean()
     middle = float(ordered[(first + ends[first] - 1) // 2])
-    return Exposure(middle or 1.0, float(mean[usual].mean()), float(np.sqrt(variance)) or 1.0)
+    return Exposure(middle, float(mean[usual].mean()), float(np.sqrt(variance)) or 1.0)
 
 
 def other_tiles(squares: Squares, usual: Exposure, *, partial: bool = False) -> Mask:

@@ -134,8 +134,9 @@ def staged(
         raise MacsError(f"Another job is writing {out}. Wait, or choose another name.") from error
     except OSError as error:
         file = Path(error.filename) if isinstance(error.filename, str) else None
-        if error.errno in WRITE_ERRORS or (file and (file == out or _is_on_path(file, folder))):
-            raise TransientError(f"Cannot write {out}: {error.strerror}") from error
+        full = error.errno in WRITE_ERRORS or str(error).endswith(" written")  # NumPy's wording.
+        if full or (file and (file == out or _is_on_path(file, folder))):
+            raise TransientError(f"Cannot write {out}: {error.strerror or error}") from error
         raise TransientError(f"The job for {out} has stopped: {error}") from error
     for spent in _stages_of(out):
         shutil.rmtree(spent, ignore_errors=True)

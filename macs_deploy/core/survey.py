@@ -119,7 +119,12 @@ class TissueSample(NamedTuple):
 def resampled(image: Array, factor: float) -> Array:
     """`image` at the model's pixel size, without NaN, and filled up to whole squares."""
     image = without_nan(image)
-    return pad_to(image if factor == 1 else shrink(image.astype(np.float32), factor), SQUARE_PX)
+    if factor != 1 and np.can_cast(image.dtype, np.float32):
+        image = shrink(image.astype(np.float32), factor)
+    elif factor != 1:  # In float32, a large offset would round the contrast away.
+        low = np.float64(image.min())
+        image = shrink((image - low).astype(np.float32), factor) + low
+    return pad_to(image, SQUARE_PX)
 
 
 def without_nan(image: Array) -> Array:

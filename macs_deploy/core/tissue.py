@@ -95,7 +95,9 @@ class Squares:
         )
         # The majority of each neighbourhood decides, which evens out what chance did to either.
         votes = neighbourhood_sum(((strong | textured) & ~self.cut).view(np.uint8))
-        tissue: Mask = (2 * votes > self._sums[0]) & ~self.padded
+        # Resin at the tissue's edge gets two thirds of the votes, so that is not enough by itself.
+        needed = np.where(self.near > bar.correlation, 0.5, 0.7)
+        tissue: Mask = (votes > needed * self._sums[0]) & ~self.padded
         return tissue
 
     def live(self, resin_below: float) -> Mask:

@@ -32,9 +32,13 @@ PIECES = 6
 PIECE_PX = 384
 """The side of a piece. It is larger where the model sees it binned by 4 or more."""
 SMALLEST_PX = 48
-HANDICAP = {0.25: 0.15, 0.5: 0.1, 1: 0, 2: 0.1, 4: 0.1, 8: 0.45, 16: 0.8}
+HANDICAP = {0.25: 0.3, 0.5: 0.15, 1: 0, 2: 0.12, 4: 0.1, 8: 0.6, 16: 1.1}
 """By how much a scale must beat the volume's own in `Showing.fit`, so that a near tie means no
 resampling. Chosen on the `train` and `val` splits, resized to pixels of 1.5–20 nm."""
+FLAT_FIT = 0.1
+"""Far from the best scale the fit hardly changes, so a first step may lose this much."""
+GUIDE_NM = (3, 8)
+"""At the scale that the default model chooses, pixels measure about this much."""
 OTHER_MODEL_HANDICAP = 0.2
 """The rule was tuned for the default model, so others leave their usual scale less readily."""
 CLEAR_POLARITY = 1.3
@@ -87,7 +91,7 @@ def choose_viewpoint(
             factor = _best_scale(lambda f: show(f, bright).fit, pieces)
             if model.identity != guide.identity:
                 its = pieces.shower(model, open_probe)
-                factor = _scale_for(model, guide, factor, lambda f: its(f, bright).fit, pieces)
+                factor = _scale_for(model, factor, lambda f: its(f, bright).fit, pieces)
     _announce(volumes[0], pixel_size_nm, factor, bright and membranes == "auto")
     whole = whole if factor == whole.factor else survey(volumes, factor)
     return whole.inverted() if bright else whole
@@ -111,23 +115,28 @@ def _is_bright(show: Show, pieces: "_Pieces", known_scale: float | None) -> bool
 
 
 def _best_scale(fit: Callable[[float], float], pieces: "_Pieces") -> float:
-    scales = pieces.possible([1, 0.5, 2, 4])
-    while True:  # As long as the best is the last one tried, go on in that direction.
-        best = max(scales, key=lambda factor: fit(factor) - HANDICAP[factor])
-        beyond = pieces.possible([best * 2 if best > 1 else best / 2], or_else=())
-        if best == 1 or not beyond or beyond[0] in scales:
-            return best
-        scales = scales + beyond
+    tried = [1.0]
+    for step in 2, 0.5:  # Go on in each direction until the fit falls.
+        last, bar = 1.0, fit(1) - FLAT_FIT
+        while pieces.possible([last * step], or_else=()) and fit(last * step) > bar:
+            tried.append(last := last * step)
+            bar = fit(last)
+    return max(tried, key=lambda factor: fit(factor) - HANDICAP[factor])
 
 
 def _scale_for(
-    model: Model, guide: Model, guides: float, fit: Callable[[float], float], pieces: "_Pieces"
+    model: Model, guides: float, fit: Callable[[float], float], pieces: "_Pieces"
 ) -> float:
     """Another model chooses between its usual scale and the one that the guide's choice implies."""
     form, usual = model.manifest, model.manifest.resampling(None)
     implied = guides
-    if form.pixel_size_nm and guide.manifest.pixel_size_nm:
-        implied = form.nearest_resampling(guide.manifest.pixel_size_nm / guides)
+    if form.pixel_size_range_nm:
+        finest, coarsest = (nm / guides for nm in GUIDE_NM)
+        implied = form.nearest_resampling(math.sqrt(finest * coarsest))
+        low, high = form.pixel_size_range_nm
+        # Without a Laplace head the fit favours enlarging, so it cannot settle a doubtful case.
+        if VARIANCE not in form.outputs and low <= coarsest and finest <= high:
+            return usual
     if implied == usual or not pieces.possible([implied], or_else=()):
         return usual
     return implied if fit(implied) > fit(usual) + OTHER_MODEL_HANDICAP else usual

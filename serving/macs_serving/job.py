@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from macs_deploy.core.box import Box
-from macs_deploy.core.errors import require
+from macs_deploy.core.errors import BadVolume, require
 from macs_deploy.core.feed import Feed
 from macs_deploy.core.survey import Survey
 from macs_deploy.core.volumes import open_volume
@@ -37,10 +37,10 @@ class Job:
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        require(
-            can_travel(plan),
-            "Workers open the volume and mask themselves, so a cluster needs paths, not arrays.",
-        )
+        if not can_travel(plan):
+            raise BadVolume(
+                "Workers open the volume and mask themselves, so a cluster needs paths, not arrays."
+            )
         return cls(
             plan.key,
             plan.volume.name,

@@ -26,8 +26,10 @@ def outlined(canvas: Mask, membrane: Mask, evidence: Evidence) -> Mask:
     if not _model_sees(membrane, evidence):
         # It would not see unpainted membranes either. So only cells closed on all sides count.
         doubtful[_border(regions)] = True
-    if doubtful.any() or missed.sum() > membrane.sum() / 2:
-        doubtful |= _share(missed, regions, count) > 2 * STRAY_SHARE
+    unexplained = _share(missed, regions, count) > 2 * STRAY_SHARE
+    doubtful |= unexplained & (_fractions(_border(regions), count) > BORDER_SHARE / 2)
+    if doubtful[1:].any() or missed.sum() > membrane.sum() / 2:
+        doubtful |= unexplained
     counted: Mask = canvas & ~doubtful[regions] & membrane.any()
     return counted
 
@@ -59,9 +61,7 @@ def unlike_membrane(membrane: Mask, evidence: Evidence) -> Mask:
 def _unfinished(regions: Array, count: int, membrane: Mask, evidence: Evidence) -> Mask:
     """For each region: has it swallowed cells that were never outlined?"""
     proposed = _share(evidence.missed(membrane), regions, count) > STRAY_SHARE
-    area, border = (
-        np.bincount(r, minlength=count + 1) / len(r) for r in (regions.ravel(), _border(regions))
-    )
+    area, border = _fractions(regions, count), _fractions(_border(regions), count)
     unfinished: Mask = proposed & (border > BORDER_SHARE)
     for region in np.flatnonzero(~unfinished & (area > 0.1) & (border > 0.1)):
         # A finished membrane parts two cells. A loose end has the same region on both sides.
@@ -77,6 +77,11 @@ def _unfinished(regions: Array, count: int, membrane: Mask, evidence: Evidence) 
 
 def _border(regions: Array) -> Array:
     return np.concatenate([regions[[0, -1]].ravel(), regions[:, [0, -1]].ravel()])
+
+
+def _fractions(regions: Array, count: int) -> Array:
+    """How much of these pixels each region takes up."""
+    return np.bincount(regions.ravel(), minlength=count + 1) / regions.size
 
 
 def _is_edited_proposal(membrane: Mask, proposal: Mask) -> bool:
