@@ -83,6 +83,22 @@ def test_neuron_ids(dtype, base, tissue, masks):
     assert dice(loaded(pixel_size=4) > 0, masks) > 0.85
 
 
+def test_a_dark_thin_cell_among_neuron_ids_is_not_the_membrane(tissue, masks):
+    """Glia can look just like membranes."""
+    volume, ids = tissue
+    touching = np.stack(
+        [s[tuple(ndimage.distance_transform_edt(s == 0, None, False, True))] for s in ids]
+    )
+    touching[:, :170][masks[:, :170]] = 9999
+    save_dataset(Path("d"), volume, touching.astype("u2"), "labels")
+    assert dice(loaded(pixel_size=4)[:, 170:] > 0, masks[:, 170:]) > 0.85
+
+
+def test_one_value_among_neuron_ids_may_be_the_membrane(tissue, masks):
+    save_dataset(Path("d"), tissue[0], np.where(masks, 9999, tissue[1]).astype("u2"), "labels")
+    np.testing.assert_array_equal(loaded(), masks * 255)
+
+
 def test_the_band_between_ids_has_the_width_asked_for():
     ids = np.repeat([[5] * 10 + [9] * 10], 4, axis=0)
     assert np.flatnonzero(membranes_from_ids(ids, 6)[0]).tolist() == list(range(7, 13))

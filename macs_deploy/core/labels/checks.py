@@ -19,7 +19,8 @@ LEAST_AGREEMENT = 0.3
 """The same in the share that is proposed: 0.4–0.9, against 0 ± 0.08."""
 RIVAL_LEAD = 0.3
 """A turned or shifted label must fit this much better, in contrast, to be called the right one."""
-CHECKED_PX = 384
+CHECKED_PX = 768
+"""A larger label cannot fit by chance when it is turned or shifted, so its contrast is enough."""
 
 
 def check_label(label: Bytes, evidence: Evidence) -> None:
@@ -49,8 +50,7 @@ def check_label(label: Bytes, evidence: Evidence) -> None:
 
 def _require_in_register(label: Bytes, evidence: Evidence) -> None:
     """Editors and scripts turn and shift images more often than they mistake their values."""
-    side = evidence.px(CHECKED_PX)
-    if max(label.shape) > 4 * side:  # A whole section of a dataset; the contrast has to do.
+    if max(label.shape) > evidence.px(CHECKED_PX):
         return
     membrane, other = label == MEMBRANE, label == 0
     if min(membrane.mean(), other.mean()) < 0.04:  # One line fits many a membrane.

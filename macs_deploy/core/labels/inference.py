@@ -23,12 +23,15 @@ from macs_deploy.core.labels.inks import (
     WHITE,
     Painting,
 )
-from macs_deploy.core.types import GREY_MEAN, GREY_STD
+from macs_deploy.core.threads import ordered_map, usable_cores
+from macs_deploy.core.types import GREY_MEAN, GREY_STD, Array
 
 Sample = tuple[Painting, Evidence]
 
 LEAST_PX = 20
 """An ink with fewer pixels is a slip of the hand, and is not judged."""
+CLEARLY_MEMBRANE = 0.7
+"""In `Evidence.darkness`. A wide area cannot be this much darker than its own surroundings."""
 PAINT_MEMBRANE, PAINT_OTHER = "1", "2"
 """The segments to paint in a tool where 0 is the empty canvas."""
 
@@ -121,11 +124,26 @@ def _neurons_or_one_membrane(
 ) -> Encoding:
     """Many values are neuron ids, though one of them may have been kept for the membranes."""
     main = max(painted, key=lambda name: inks[name].pixels * inks[name].darkness)
-    share = inks[main].pixels / sum(inks[name].pixels for name in painted)
-    if inks[main].is_membrane and share > 0.08 and _is_thin_or_known(samples, main, inks[main]):
+    if inks[main].is_membrane and _parts_the_others(samples, main):
         zero = Role.OTHER if complete else Role.UNJUDGED
         return Encoding(dict.fromkeys(painted, Role.OTHER) | {main: Role.MEMBRANE, BLACK: zero})
     return Encoding(ids=True)
+
+
+def _parts_the_others(samples: Sequence[Sample], name: str) -> bool:
+    """Dark glia wind between neurons as membranes do, but leave most of them touching."""
+    along = total = 0
+    for painting, _ in samples:
+        painted, own = ~painting.where(BLACK, TRANSPARENT), painting.where(name)
+        border = (np.diff(painting.index) != 0) & painted[:, 1:] & painted[:, :-1]
+        along += int((border & (own[:, 1:] | own[:, :-1])).sum())
+        total += int(border.sum())
+    outlined_by_zero = sum(painting.where(BLACK).mean() for painting, _ in samples) > 0.05 * len(
+        samples
+    )
+    return along > 0.8 * total and not (
+        outlined_by_zero and _share_of_rim(samples, name, BLACK) > 0.55
+    )
 
 
 def _holds_most_membrane(inks: dict[str, Ink], main: str) -> bool:
@@ -197,12 +215,16 @@ def _unclear(name: str, because: str) -> str:
 
 
 def _measure(samples: Sequence[Sample]) -> dict[str, Ink]:
-    sums: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
-    for painting, evidence in samples:
-        index = painting.index.ravel()
+    def totals(sample: Sample) -> Array:
+        painting, evidence = sample
+        index = painting.index.ravel().astype(np.intp)
         proposal = np.zeros(len(index)) if evidence.proposal is None else evidence.proposal.ravel()
         weights = None, evidence.darkness.ravel(), proposal, evidence.grey.ravel()
-        table = np.array([np.bincount(index, w, len(painting.names)) for w in weights])
+        return np.array([np.bincount(index, w, len(painting.names)) for w in weights])
+
+    sums: defaultdict[str, Array] = defaultdict(lambda: np.zeros(4))
+    tables = ordered_map(totals, samples, usable_cores())
+    for (painting, _), table in zip(samples, tables, strict=True):
         for name, column in zip(painting.names, table.T, strict=True):
             sums[name] += column
     return {
@@ -235,6 +257,8 @@ def _share_of_rim(samples: Sequence[Sample], name: str, neighbour: str) -> float
 def _is_thin_or_known(samples: Sequence[Sample], name: str, ink: Ink) -> bool:
     """A filled neuron may be dark too. Myelin is as wide, but darker, and has membranes with it."""
     if ink.proposed > 0.5 or ink.grey < GREY_MEAN - 1.3 * GREY_STD:
+        return True
+    if ink.darkness > CLEARLY_MEMBRANE:
         return True
     areas = [(e, p.where(name)) for p, e in samples if name in p.names]
     lines = np.concatenate([e.darkness[area & ~e.wide(area)] for e, area in areas])

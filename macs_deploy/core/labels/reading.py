@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from macs_deploy.core.labels.inks import (
     Painting,
     find_inks,
 )
+from macs_deploy.core.threads import ordered_map, usable_cores
 from macs_deploy.core.types import MEMBRANE, NOT_JUDGED, Array, Bytes, Mask
 
 EMPTY_SHARE = 0.02
@@ -71,8 +73,10 @@ def read_labels(saved: Sequence[tuple[Array, Evidence]], source: Source) -> list
     _join_blanks(groups)
     for samples in groups.values():
         shared = source.stated or _inferred(list(samples.values()), source)
-        for number, sample in samples.items():
-            readings[number] = reading = _read(sample, shared, source)
+        read = partial(_read, encoding=shared, source=source)
+        results = ordered_map(read, samples.values(), usable_cores())
+        for (number, sample), reading in zip(samples.items(), results, strict=True):
+            readings[number] = reading
             if reading.problem and not source.stated and len(samples) > 1:
                 readings[number] = _read_alone(sample, shared, source) or reading
     return readings
