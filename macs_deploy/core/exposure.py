@@ -22,6 +22,8 @@ OTHER_BRIGHTNESS = (1.25, 1.0)
 in standard deviations."""
 TILE_RADIUS = 2
 """A tile has at least 5 × 5 squares, which is wider than myelin and most dirt."""
+STRAY_SQUARES = 2
+"""So many of those may look ordinary by chance."""
 LEVELS_RADIUS = 4
 """A square of a tile takes its grey levels from 9 × 9 squares."""
 MARGIN_PX = (2 * TILE_RADIUS + LEVELS_RADIUS) * SQUARE_PX
@@ -56,20 +58,23 @@ def usual_exposure(grain: Array, mean: Array, amplitude: Array) -> Exposure:
     return Exposure(middle, float(mean[usual].mean()), float(np.sqrt(variance)) or 1.0)
 
 
-def other_tiles(squares: Squares, usual: Exposure, *, partial: bool = False) -> Mask:
-    """The squares of wide areas that are exposed otherwise.
+def odd_squares(squares: Squares, usual: Exposure) -> Mask:
+    return usual.differs(squares.grain, squares.mean) & ~squares.cut
+
+
+def other_tiles(odd: Mask, *, partial: bool = False) -> Mask:
+    """The wide areas among the `odd` squares.
 
     With `partial`, the section goes on beyond the squares, and this says which of them might be.
     """
-    odd = usual.differs(squares.grain, squares.mean) & ~squares.cut
-    if not odd.any():
-        return odd
+    if not partial and np.count_nonzero(odd) < (TILE_RADIUS + 1) ** 2 - STRAY_SQUARES:
+        return np.zeros_like(odd)  # Too few even for a tile in a corner.
     beyond = TILE_RADIUS * partial
     ordinary = np.pad(~odd, beyond)
-    inner = window_sum(ordinary, TILE_RADIUS) <= 2  # By chance, a few squares look ordinary.
+    inner = window_sum(ordinary, TILE_RADIUS) <= STRAY_SQUARES
     reached = window_sum(inner, TILE_RADIUS) > 0
     tiles: Mask = (inner | (reached & ~ordinary))[beyond:, beyond:][: len(odd), : odd.shape[1]]
-    return tiles & ~squares.cut
+    return tiles
 
 
 def tile_levels(image: Array, grain: Array, tiles: Mask, tissue: Mask) -> tuple[Mask, Array, Array]:

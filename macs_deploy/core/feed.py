@@ -7,7 +7,8 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from macs_deploy.core import exposure
-from macs_deploy.core.box import Box
+from macs_deploy.core.box import Box, ceil_div
+from macs_deploy.core.exposure import Exposure
 from macs_deploy.core.intensity import Levels, normalise, to_grey
 from macs_deploy.core.survey import (
     Section,
@@ -73,12 +74,41 @@ class Feed:
             squares.live(section.resin_below),
             np.multiply.outer(section.levels, np.ones(squares.cut.shape)),
         )
-        if section.exposure and exposure.other_tiles(squares, section.exposure, partial=True).any():
+        if section.exposure and self._touches_another_tile(squares, box, section.exposure):
             self._level_other_tiles(tile, image, box, section)
         return tile
 
     def tile(self, box: Box) -> Tile:
         return self.prepare(self.volume.read(box)[0], box)
+
+    def _touches_another_tile(self, squares: Squares, box: Box, usual: Exposure) -> bool:
+        odd = exposure.odd_squares(squares, usual)
+        if not odd.any() or exposure.other_tiles(odd).any():
+            return bool(odd.any())
+        if box.shape[1:] == self.volume.shape[1:]:
+            return False
+        # An odd square near the edge may be the rim of a tile that lies beyond. Most are not.
+        side = int(SQUARE_PX * self.factor)
+        for row, column in np.argwhere(exposure.other_tiles(odd, partial=True)).tolist():
+            square = Box.at(
+                (box.z.start, box.y.start + row * side, box.x.start + column * side),
+                (1, side, side),
+            )
+            _, around, own = self._surroundings(square, 2 * exposure.TILE_RADIUS * SQUARE_PX)
+            if exposure.other_tiles(exposure.odd_squares(around, usual))[own].any():
+                return True
+        return False
+
+    def _surroundings(self, box: Box, margin_px: int) -> tuple[Array, Squares, tuple[slice, slice]]:
+        """The image for that many model pixels around `box`, its squares, and which are `box`'s."""
+        side, margin = int(SQUARE_PX * self.factor), int(margin_px * self.factor)
+        # The surroundings begin a whole number of squares before the box, so both share a grid.
+        top, left = (min(margin, start) // side for start in box.start[1:])
+        y = range(box.y.start - top * side, box.y.stop + margin)
+        x = range(box.x.start - left * side, box.x.stop + margin)
+        image = resampled(self.volume.read(Box(box.z, y, x) & self.volume.box)[0], self.factor)
+        rows, columns = (ceil_div(n, side) for n in box.shape[1:])
+        return image, measure_squares(image), np.s_[top : top + rows, left : left + columns]
 
     def _level_other_tiles(self, tile: Tile, image: Array, box: Box, section: Section) -> None:
         """Normalise anew the parts of `tile` that were imaged with another gain.
@@ -86,22 +116,11 @@ class Feed:
         This looks further than a block's halo, so it reads the surroundings itself.
         """
         assert section.exposure
-        step = max(int(SQUARE_PX * self.factor), SQUARE_PX)
-        margin = int((exposure.MARGIN_PX + REACH_PX) * self.factor)
-        # The surroundings begin a whole number of squares before the box, so both share a grid.
-        top, left = (min(margin, start) // step * step for start in box.start[1:])
-        y, x = (
-            range(box.y.start - top, box.y.stop + margin),
-            range(box.x.start - left, box.x.stop + margin),
-        )
-        wide = resampled(self.volume.read(Box(box.z, y, x) & self.volume.box)[0], self.factor)
-        squares: Squares = measure_squares(wide)
-        tiles = exposure.other_tiles(squares, section.exposure)
+        wide, squares, inside = self._surroundings(box, exposure.MARGIN_PX + REACH_PX)
+        tiles = exposure.other_tiles(exposure.odd_squares(squares, section.exposure)) & ~squares.cut
         found = exposure.tile_levels(wide, squares.grain, tiles, squares.tissue(section.bar))
-
-        row, column = (int(n / self.factor) // SQUARE_PX for n in (top, left))
         rows, columns = tile.live.shape
-        own, mean, std = (values[row : row + rows, column : column + columns] for values in found)
+        own, mean, std = (values[inside] for values in found)
         tile.levels[:, own] = mean[own], np.copysign(std[own], section.levels.std)
         grey, pixels = (
             values.reshape(rows, SQUARE_PX, columns, SQUARE_PX).swapaxes(1, 2)

@@ -22,7 +22,7 @@ from macs_deploy.core.types import Array, Mask
 SQUARE_PX = 32
 REACH_PX = 2 * SQUARE_PX
 """A square's verdict depends on pixels this far from it."""
-BAND_PX = 1 << 20
+BAND_PX = 1 << 21
 """Measuring this much at a time keeps the temporary arrays in the processor's cache."""
 
 RESIN_CORRELATION = 0.07
