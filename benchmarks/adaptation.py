@@ -9,13 +9,13 @@ from scipy.stats import spearmanr
 
 import macs_deploy
 from common import PIXEL_NM, domain, hardware, header, remembered, row, work_folder
-from macs_deploy.api.target import Target
-from macs_deploy.api.weigh import WINDOWS
-from macs_deploy.core.model import EMBEDDINGS, open_model
-from macs_training.datasets import load_dataset
-from macs_training.metrics import measure
-from macs_training.weighing import judge, weights_for
-from macs_training.weights import load_weights
+from macs_core.labels.datasets import load_dataset
+from macs_core.models.folder import EMBEDDINGS, open_model
+from macs_core.preprocessing.target import Target
+from macs_serving.segmentation.metrics import measure
+from macs_training.adaptation.teacher import WINDOWS
+from macs_training.adaptation.weighing import judge, weights_for
+from macs_training.networks.weights import load_weights
 
 # These two may not be shipped; the other three sources are.
 OWN_SOURCES = {
@@ -61,7 +61,7 @@ def tested(target, model):
 def ensembles(work, target):
     """Each source predicts once, in PyTorch; the weightings then only mix those maps."""
     test, nm = load_dataset(domain(target), "test").sections, PIXEL_NM[target]
-    tissue = Target(domain(target) / "train/raw").sample(1, WINDOWS, 256, 0)
+    tissue = Target.open(domain(target) / "train/raw").sample(1, WINDOWS, 256, 0)
     verdicts, maps = {}, {}
     for name, model in sources(work, target).items():
         network, own = load_weights(model)[0], model.arrays(EMBEDDINGS)["embeddings"]

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from macs_deploy.core.box import Box
-from macs_deploy.core.grid import pad_to
+from macs_core.box import Box
+from macs_core.grid import pad_to
 from macs_export.fused import Fused
-from macs_training.laplace import entropy
+from macs_serving.segmentation.metrics import measure
+from macs_training.data.windows import as_batch
 from macs_training.losses import segmentation_loss
-from macs_training.members import Member
-from macs_training.metrics import measure
-from macs_training.windows import as_batch
+from macs_training.networks.laplace import entropy
+from macs_training.networks.members import Member
 
 EPOCHS, BATCH, LEARNING_RATE = 5, 4, 1e-4
 DROPOUT, PASSES = 0.2, 5

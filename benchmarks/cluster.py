@@ -4,45 +4,48 @@ import argparse
 import os
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from common import COMMAND, hardware, header, real_sections, row, timed, write_stack
-from macs_deploy.api.jobs import make_plan
-from macs_deploy.core.box import Box
-from macs_deploy.core.model import open_model
-from macs_serving import cells
-from macs_serving.inference import infer
-from macs_serving.pipeline import Work, Workers
-from macs_serving.plan import Options
+from macs_core.box import Box
+from macs_core.models.folder import open_model
+from macs_core.models.graph import PIXELS, SCORING_OUTPUTS
+from macs_core.preprocessing.target import Target
+from macs_serving.blocks.task import BlockGrid
+from macs_serving.blocks.workers import Workers
+from macs_serving.inference.plan import Plan
+from macs_serving.inference.result import infer
+from macs_serving.inference.runtimes.catalogue import Choice
+from macs_serving.inference.task import Inference
+from macs_serving.scoring.quadrants import reduce_to_quadrants
 
 GPU_BLOCK = (1, 4096, 4096)
 
 
 def feeding(volume) -> None:
     """The runner copies its pixels, as the feeder does into pinned memory, and answers at once."""
-    plan = make_plan(volume, open_model(), cells.OUTPUTS, Options(threads=1))
-    answer = {
-        n: v.reshape(1, -1, *v.shape[-2:])
-        for n, v in infer(plan, Box.of(GPU_BLOCK)).outputs.items()
-    }
+    plan = Plan.of(Target.open(volume), open_model())
+    real = plan.open_engine(SCORING_OUTPUTS, Choice(), 1)
+    outputs = infer(plan, real.run, Box.of(GPU_BLOCK))[0].outputs
+    answer = {name: values.reshape(1, -1, *values.shape[-2:]) for name, values in outputs.items()}
     staging = np.empty((1, *GPU_BLOCK), np.uint8)
-    engine = replace(
-        plan.engine, run=lambda pixels: np.copyto(staging, pixels) or answer, expect=id
-    )
     header("One core, without inference", "Mpx/s")
     jobs = {
         "Read, test for tissue, normalise, stage": [],
-        "The same, and reduce to cells": [lambda result: cells.reduce_to_cells(result, 128)],
+        "The same, and reduce to quadrants": [lambda result: reduce_to_quadrants(result, 128)],
     }
     for name, reducers in jobs.items():
-        fresh = make_plan(volume, open_model(), cells.OUTPUTS, Options(threads=1))
-        fresh, start = replace(fresh, local_engine=engine), time.perf_counter()
-        blocks = plan.extent.split(GPU_BLOCK)
-        pixels = sum(Workers().compute(fresh, Work(GPU_BLOCK, reducers), blocks, lambda *_: None))
-        row(name, f"{pixels / 1e6 / (time.perf_counter() - start):,.0f}")
+        fresh = Plan.of(plan.target, plan.model)  # It has not surveyed any section yet.
+        task, start = Inference(fresh, SCORING_OUTPUTS, reducers, real.choice), time.perf_counter()
+        task.start_as_helper({"run": lambda inputs: np.copyto(staging, inputs[PIXELS]) or answer})
+        list(
+            Workers(1).compute(
+                task, BlockGrid(plan.volume.box, GPU_BLOCK, plan.with_halo), GPU_BLOCK
+            )
+        )
+        row(name, f"{plan.volume.box.size / 1e6 / (time.perf_counter() - start):,.0f}")
 
 
 def scaling(volume, cores, mpx) -> None:

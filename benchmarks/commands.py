@@ -8,8 +8,8 @@ import sys
 import torch
 
 from common import domain, header, row, timed
-from macs_deploy.core.model import open_model
-from macs_training.weights import load_weights
+from macs_core.models.folder import open_model
+from macs_training.networks.weights import load_weights
 
 STEPS = 50
 """For the commands that train: few, so that what else they spend time on shows."""

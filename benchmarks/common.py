@@ -12,8 +12,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from macs_deploy.core.threads import ordered_map, usable_cores
-from macs_serving.runtimes.catalogue import gpu_count
+from macs_core.threads import gpu_count, ordered_map, usable_cores
 
 PIXEL_NM = {"cremi-a": 4, "snemi3d": 6, "fib25": 10, "isbi2012": 4, "vnc": 4.6}
 COMMAND = [sys.executable, "-m", "macs_deploy"]

@@ -19,11 +19,11 @@ from scipy.stats import spearmanr
 
 from common import hardware, header, row, timed, write_stack
 from loops import training_rates
-from macs_deploy.core.phantom import phantom
-from macs_serving.run import open_run
-from macs_serving.runtimes.catalogue import BACKENDS
-from macs_serving.scores import open_scores
-from macs_training.crops import Example, Pool
+from macs_core.phantom import phantom
+from macs_core.runs.folder import open_run
+from macs_serving.inference.runtimes.catalogue import BACKENDS
+from macs_serving.scoring.store import open_scores
+from macs_training.data.crops import Example, Pool
 from peers import peer_seconds
 from published import published_rate
 

@@ -3,8 +3,8 @@
 import torch
 
 from common import header, row, seconds
-from macs_training.augment import augment
-from macs_training.crops import Batches
+from macs_training.data.augment import augment
+from macs_training.data.crops import Batches
 from macs_training.fit import fit
 from macs_training.losses import segmentation_loss
 from macs_training.networks import build

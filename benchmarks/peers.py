@@ -15,10 +15,10 @@ import tifffile
 import torch
 from torch.nn import functional as F
 
-from macs_deploy.core.model import open_model
-from macs_deploy.core.types import GREY_MEAN, GREY_STD
-from macs_training.laplace import LaplaceHead
-from macs_training.weights import load_weights
+from macs_core.models.folder import open_model
+from macs_core.types import GREY_MEAN, GREY_STD
+from macs_training.networks.laplace import LaplaceHead
+from macs_training.networks.weights import load_weights
 
 PEERS = ("eager", "autocast", "monai", "monai-tuned")
 

@@ -12,7 +12,7 @@ from scipy import ndimage
 
 import macs_deploy
 from common import PIXEL_NM, domain, header, row
-from macs_deploy.core.progress import log
+from macs_core.progress import log
 
 SECTIONS = 4
 SIZES_NM = (1.5, 2, 2.5, 3, 5, 7, 10, 13, 16, 20)

@@ -13,14 +13,15 @@ import macs_deploy
 from adaptation import sources, student
 from baselines import dropout_score, laplace_score, published_rounds, random_score
 from common import PIXEL_NM, domain, hardware, header, remembered, row, timed, work_folder
-from macs_deploy.api.simulate import BUDGETS, Annotator
-from macs_training.charts import draw_curves
-from macs_training.datasets import load_dataset
+from macs_core.labels.datasets import load_dataset
+from macs_training.adaptation.charts import draw_curves
+from macs_training.adaptation.simulation import Annotator
 from macs_training.networks import build
-from macs_training.weights import load_weights
+from macs_training.networks.weights import load_weights
 
 SEEDS = 3
 PUBLISHED_TOTALS = [21 * n for n in range(1, 7)]
+BUDGETS = (0.1, 0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 def simulated(work, target, name, **options):

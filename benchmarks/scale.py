@@ -11,12 +11,12 @@ import numpy as np
 import tifffile
 
 from common import hardware, header, real_sections, row, timed
-from macs_deploy.core.box import Box
-from macs_serving.cells import CHANNELS
-from macs_serving.run import Settings, VolumeRecord
-from macs_serving.scores import create_scores, shard_shape
-from macs_serving.selection import choose
-from macs_serving.selection.grid import Grid
+from macs_core.box import Box
+from macs_core.runs.record import Settings, VolumeRecord
+from macs_serving.scoring.quadrants import CHANNELS
+from macs_serving.scoring.score_grid import ScoreGrid
+from macs_serving.scoring.selection import choose
+from macs_serving.scoring.store import create_scores, file_shape
 
 TEN_TB = (2328, 65536, 65536)
 
@@ -50,7 +50,7 @@ def single_section(folder: Path, side: int = 40_000) -> tuple[Path, float]:
 def synthetic_grid(path: Path) -> None:
     """One shard of random cells, linked into every place of the grid."""
     store = create_scores(path, TEN_TB, 128)
-    depth, *plane = shard_shape(store)
+    depth, *plane = file_shape(store)
     values = np.random.default_rng(0).random((len(CHANNELS), depth, *plane), np.float32)
     values[3] = 1
     store[:, :depth].write(values).result()
@@ -60,7 +60,7 @@ def synthetic_grid(path: Path) -> None:
 
 def select(path: Path) -> None:
     record = VolumeRecord(name="synthetic", format="", shape=TEN_TB, roi=str(Box.of(TEN_TB)))
-    assert len(choose([Grid(record, path, 128)], Settings(), [])) == 50
+    assert len(choose([ScoreGrid(record, path, 128)], Settings(), [])) == 50
 
 
 def main() -> None:

@@ -10,10 +10,9 @@ import torch
 
 import macs_deploy
 from common import PIXEL_NM, domain, hardware, header, real_sections, row, seconds, timed
-from macs_deploy.core.model import open_model
+from macs_core.models.folder import open_model
 from macs_export.ensemble import load_module
-from macs_serving.runtimes.engine import open_runner
-from macs_training.windows import as_batch
+from macs_training.data.windows import as_batch
 from published import patches
 
 
@@ -30,7 +29,7 @@ def ensemble_speed(teacher: Path, folder: Path) -> None:
     spent, _ = timed(
         "predict", folder / "volume.tif", "--model", teacher, "--out", folder / "p.zarr"
     )
-    members, grid = load_module(open_model(teacher), open_runner).members, patches(sections[0])
+    members, grid = load_module(open_model(teacher)).members, patches(sections[0])
 
     def one_by_one(some):
         return [member(as_batch(patch)) for member in members for patch in some]

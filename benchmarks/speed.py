@@ -13,14 +13,14 @@ from accuracy import PAPER, briefly_trained
 from commands import every_command
 from common import data, domain, hardware, header, real_sections, row, seconds, timed, write_stack
 from loops import training_rates
-from macs_deploy.api.jobs import torch_module
-from macs_deploy.core.model import open_model
-from macs_deploy.core.threads import ordered_map, usable_cores
-from macs_serving.cells import OUTPUTS
-from macs_serving.run import open_run
-from macs_serving.runtimes.engine import Choice, open_engine
-from macs_training.crops import Example, Pool
-from macs_training.datasets import load_dataset
+from macs_core.labels.datasets import load_dataset
+from macs_core.models.folder import open_model
+from macs_core.models.graph import PIXELS, SCORING_OUTPUTS
+from macs_core.runs.folder import open_run
+from macs_core.threads import ordered_map, usable_cores
+from macs_serving.inference.runtimes.catalogue import Choice
+from macs_serving.inference.runtimes.engine import open_engine
+from macs_training.data.crops import Example, Pool
 from peers import peer_seconds
 from published import published_rate
 
@@ -32,10 +32,10 @@ UNET_WINDOW = 256
 def bare_rate(section, choice) -> float:
     """Of the fused graph alone, on a block with no halo."""
     threads, block = usable_cores(), np.ascontiguousarray(section[None, None, :2048, :2048])
-    engine = open_engine(open_model(), OUTPUTS, [], choice, threads, torch_module)
+    engine = open_engine(open_model(), SCORING_OUTPUTS, [], choice, threads)
     engine.expect([block.shape[2:]])
     for blocks in (2 * threads, 24 * threads):  # The first pass warms up.
-        spent = seconds(list, ordered_map(engine.run, [block] * blocks, threads))
+        spent = seconds(list, ordered_map(engine.run, [{PIXELS: block}] * blocks, threads))
     return blocks * block.size / 1e6 / spent
 
 

@@ -16,12 +16,12 @@ import macs_deploy
 from adaptation import student
 from baselines import dropout_score
 from common import domain, hardware, header, real_sections, row, seconds, work_folder
-from macs_deploy.core.grid import pad_to
-from macs_deploy.core.model import open_model
-from macs_training.datasets import load_dataset
-from macs_training.laplace import PRIOR, LaplaceHead, entropy, fit_hessian
-from macs_training.weights import load_weights
-from macs_training.windows import as_batch
+from macs_core.grid import pad_to
+from macs_core.labels.datasets import load_dataset
+from macs_core.models.folder import open_model
+from macs_training.data.windows import as_batch
+from macs_training.networks.laplace import PRIOR, LaplaceHead, entropy, fit_hessian
+from macs_training.networks.weights import load_weights
 
 
 def signals(model, target):

@@ -9,9 +9,9 @@ from hypothesis import settings
 
 import macs_deploy
 from helpers import save_dataset
-from macs_deploy.core.phantom import phantom
-from macs_deploy.core.threads import usable_cores
-from macs_serving.runtimes import catalogue, engine
+from macs_core.phantom import phantom
+from macs_core.threads import usable_cores
+from macs_serving.inference.runtimes import catalogue, engine
 
 # Two test processes run side by side, and PyTorch's threads spin when they must share cores.
 os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // 2)))
@@ -70,14 +70,15 @@ def in_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
 def gpu(monkeypatch):
     """A machine with one simulated GPU and TensorRT."""
     pytest.importorskip("cuda.bindings")
-    from macs_serving.runtimes import cuda
+    from macs_serving.inference.runtimes import cuda
     from simulated_gpu import Driver, simulated_tensorrt
 
     driver = Driver()
     trt = simulated_tensorrt(driver)
     monkeypatch.setattr(cuda, "driver", driver)
     monkeypatch.setattr(catalogue, "gpu_count", lambda: 1)
+    monkeypatch.setattr("macs_serving.inference.task.gpu_count", lambda: 1)
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
     yield SimpleNamespace(driver=driver, trt=trt, state=trt._state)
-    sys.modules.pop("macs_serving.runtimes.tensorrt", None)
+    sys.modules.pop("macs_serving.inference.runtimes.tensorrt", None)
     engine._in_use.clear()

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import tensorstore as ts
@@ -12,7 +13,9 @@ import tifffile
 from PIL import Image
 
 import macs_deploy
-from macs_serving.scores import open_scores
+from macs_core.models.folder import open_model
+from macs_serving.inference.runtimes.catalogue import Choice
+from macs_serving.scoring.store import open_scores
 
 COMMAND = [sys.executable, "-m", "macs_deploy"]
 
@@ -45,7 +48,7 @@ def places(run):
     return [(p.z, p.y, p.x, p.height, p.width) for p in run.queue]
 
 
-def cells(run):
+def scores_of(run):
     return open_scores(run.path / "scores.zarr").read().result()
 
 
@@ -115,3 +118,12 @@ def read_zarr(path, level=0):
 
 def dice(a, b):
     return 2 * np.sum(a & b) / (a.sum() + b.sum())
+
+
+def runner_of(runtime, graph, outputs):
+    """A runtime's runner on the CPU, for a graph that need not be one that it would choose."""
+    choice = Choice(runtime.__name__.split(".")[-1], "cpu", "float32")
+    request = SimpleNamespace(
+        model=open_model(), graph=graph, outputs=outputs, choice=choice, threads=1
+    )
+    return runtime.Runner(request)

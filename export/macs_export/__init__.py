@@ -1,3 +1,3 @@
-"""Fused ONNX graphs, their precisions and their checks."""
+"""Writes model folders: fused ONNX graphs, their precisions and their checks."""
 
-import macs_deploy  # noqa: F401  (silences telemetry before any module here loads a library)
+import macs_core  # noqa: F401  (switches off telemetry before any module here loads a library)

@@ -8,29 +8,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from macs_deploy.core.errors import require
-from macs_deploy.core.grid import pad_to
-from macs_deploy.core.intensity import measure_levels, normalise
-from macs_deploy.core.model import SELF_TEST, SYMMETRIC_INT8, Manifest, write_arrays
-from macs_deploy.core.phantom import phantom
-from macs_deploy.core.progress import log
-from macs_deploy.core.runner import (
-    PIXELS,
-    PROBABILITY,
-    UNCHECKED,
-    OpenRunner,
-    disagreement,
-    on_tiles,
-    run_image,
-)
-from macs_deploy.core.sampling import GRID_PX
-from macs_deploy.core.threads import ordered_map, usable_cores
-from macs_deploy.core.types import Array, Bytes
+from macs_core.errors import require
+from macs_core.grid import pad_to
+from macs_core.models.cpu import CpuRunner
+from macs_core.models.folder import SELF_TEST, write_arrays
+from macs_core.models.graph import PIXELS, PROBABILITY, UNCHECKED, disagreement, on_tiles, run_image
+from macs_core.models.manifest import SYMMETRIC_INT8, Manifest
+from macs_core.phantom import phantom
+from macs_core.preprocessing.intensity import measure_levels, normalise
+from macs_core.preprocessing.sampling import GRID_PX
+from macs_core.progress import log
+from macs_core.threads import ordered_map, usable_cores
+from macs_core.types import Bytes, Tensors
 from macs_export.foreign import splice
 from macs_export.graphs import quantise, symmetric, trace, unsigned
 from macs_export.parity import measure_parity, passes
 from macs_export.specialise import specialise
-from macs_training.crops import Example
+from macs_training.data.crops import Example
 
 SELF_TEST_SHAPE = (1, 192, 256)
 MAX_SELF_TEST_ERROR = 0.2
@@ -44,7 +38,6 @@ def build_graphs(
     precisions: Sequence[str],
     calibration: Sequence[Bytes],
     windows: Sequence[Example | Bytes],
-    open_runner: OpenRunner,
 ) -> None:
     """Fills in the manifest's outputs and parity. `windows` are real tissue to check on.
 
@@ -52,8 +45,9 @@ def build_graphs(
     """
 
     @torch.no_grad()
-    def in_pytorch(pixels: Bytes) -> dict[str, Array]:
-        return {name: value.numpy() for name, value in module(torch.tensor(pixels)).items()}
+    def in_pytorch(inputs: Tensors) -> Tensors:
+        outputs = module(**{name: torch.tensor(values) for name, values in inputs.items()})
+        return {name: value.numpy() for name, value in outputs.items()}
 
     raw = phantom(SELF_TEST_SHAPE)[0][0]
     test = pad_to(normalise(raw, measure_levels(raw.ravel())), manifest.stride_px)
@@ -81,12 +75,13 @@ def build_graphs(
     if "int8" in precisions:
         quantised = quantise(graph, calibration)
         graphs["int8"] = unsigned(quantised)
-        # The CPU checks its equal; the signed graph is written once that has passed.
+        # The CPU computes signed graphs wrongly, so it checks an unsigned copy of equal values.
+        # If that passes, the signed graph replaces it.
         graphs[SYMMETRIC_INT8] = unsigned(signed := symmetric(quantised))
     for precision, built in graphs.items():
         path = folder / f"{precision}.onnx"
         path.write_bytes(built.SerializeToString())
-        runner = on_tiles(open_runner(path, list(answers), usable_cores()), manifest.tile_px)
+        runner = on_tiles(CpuRunner(path, list(answers), usable_cores()), manifest.tile_px)
         results = list(ordered_map(lambda g: run_image(runner, g), greys, usable_cores()))  # noqa: B023
         parity = measure_parity(results, expected, truths, precision)
         error = disagreement(run_image(runner, test), answers)

@@ -4,18 +4,17 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
-from macs_deploy.core.errors import explained, require
-from macs_deploy.core.model import WEIGHTS, Manifest, MemberSpec, Model, write_arrays
-from macs_deploy.core.runner import PROBABILITY, OpenRunner, tile_grid
+from macs_core.errors import require
+from macs_core.models.folder import WEIGHTS, Model, write_arrays
+from macs_core.models.graph import PROBABILITY, tile_grid
+from macs_core.models.manifest import Manifest, MemberSpec
 from macs_export.foreign import Foreign, logit
 from macs_export.fused import Fused, head_outputs, to_bytes
-from macs_training.members import Member
-from macs_training.networks import build
 from macs_training.networks.base import Predictor
-from macs_training.weights import has_network, load_weights
+from macs_training.networks.members import Member
+from macs_training.networks.weights import has_network, load_member, load_weights
 
 
 class Ensemble(nn.Module):
@@ -38,7 +37,7 @@ class Ensemble(nn.Module):
 def save_ensemble(folder: Path, manifest: Manifest, members: Sequence[Member]) -> Ensemble:
     """`manifest.members` names them. The folder is whole without the sources' own folders."""
     for number, (member, spec) in enumerate(zip(members, manifest.members, strict=True)):
-        spec.factor = member.factor
+        spec.factor = member.resampling
         if isinstance(member.source, Foreign):
             spec.foreign = member.source.spec
             shutil.copyfile(member.source.path, folder / _graph_name(number))
@@ -49,7 +48,9 @@ def save_ensemble(folder: Path, manifest: Manifest, members: Sequence[Member]) -
 
     manifest.halo_px = max(member.halo_px for member in members)
     manifest.stride_px = max(member.stride_px for member in members)
-    manifest.block_px = max(512, min(int(m.source.block_px * min(m.factor, 1)) for m in members))
+    manifest.block_px = max(
+        512, min(int(m.source.block_px * min(m.resampling, 1)) for m in members)
+    )
     if tiles := {member.source.tile_px for member in members if member.source.tile_px}:
         manifest.tile_px = tile = tiles.pop()
         require(
@@ -64,34 +65,29 @@ def save_ensemble(folder: Path, manifest: Manifest, members: Sequence[Member]) -
     return ensemble.eval()
 
 
-def load_module(model: Model, open_runner: OpenRunner) -> Fused | Ensemble:
+def load_module(model: Model) -> Fused | Ensemble:
     """The very module that the model's graphs were traced from."""
     if has_network(model):
         return Fused(*load_weights(model))
     specs = model.manifest.members
-    members = [
-        Member(_source(model, n, spec, open_runner), spec.factor) for n, spec in enumerate(specs)
-    ]
-    ensemble = Ensemble(members, [spec.weight for spec in specs])
-    with explained(f"The model {model.path} is damaged"):
-        ensemble.load_state_dict({k: torch.tensor(v) for k, v in model.arrays(WEIGHTS).items()})
-    return ensemble.eval()
+    members = [Member(_source(model, n, spec), spec.factor) for n, spec in enumerate(specs)]
+    return Ensemble(members, [spec.weight for spec in specs]).eval()
 
 
-def load_source(model: Model, open_runner: OpenRunner) -> Predictor:
+def load_source(model: Model) -> Predictor:
     require(
         model.manifest.kind != "ensemble",
         f"{model.path} is an ensemble, and cannot be a source. Give its sources, or its student.",
     )
     if has_network(model):
         return load_weights(model)[0]
-    return _source(model, 0, model.manifest.members[0], open_runner)
+    return _source(model, 0, model.manifest.members[0])
 
 
-def _source(model: Model, number: int, spec: MemberSpec, open_runner: OpenRunner) -> Predictor:
+def _source(model: Model, number: int, spec: MemberSpec) -> Predictor:
     if spec.foreign:
-        return Foreign(model.file(_graph_name(number)), spec.foreign, open_runner)
-    return build(spec.architecture, spec.width)
+        return Foreign(model.file(_graph_name(number)), spec.foreign)
+    return load_member(model, number)
 
 
 def _graph_name(number: int) -> str:

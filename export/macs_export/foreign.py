@@ -10,8 +10,9 @@ from onnx import compose, helper
 from torch import Tensor
 from torch.nn import functional as F
 
-from macs_deploy.core.model import ForeignSpec
-from macs_deploy.core.runner import FEATURES, OpenRunner
+from macs_core.models.cpu import CpuRunner
+from macs_core.models.graph import FEATURES, PIXELS
+from macs_core.models.manifest import ForeignSpec
 from macs_training.networks.base import Predictor
 
 PREDICTION = "prediction"
@@ -39,17 +40,17 @@ class Foreign(Predictor):
     gain: Tensor
     offset: Tensor
 
-    def __init__(self, path: Path, spec: ForeignSpec, open_runner: OpenRunner) -> None:
+    def __init__(self, path: Path, spec: ForeignSpec) -> None:
         super().__init__()
         self.path, self.spec = path, spec
         self.halo_px, self.stride_px, self.tile_px = spec.halo_px, spec.stride_px, spec.tile_px
-        self._runner = open_runner(path, [PREDICTION, FEATURES], 1)
+        self._runner = CpuRunner(path, [PREDICTION, FEATURES], 1)
         for name, values in {"gain": spec.gain, "offset": spec.offset}.items():
             self.register_buffer(name, torch.tensor(values).view(1, -1, 1, 1), persistent=False)
 
     def run(self, x: Tensor, output: str) -> Tensor:
         images = np.ascontiguousarray(x.numpy(force=True))[:, None]
-        return torch.tensor(np.concatenate([self._runner(image)[output] for image in images]))
+        return torch.tensor(np.concatenate([self._runner({PIXELS: i})[output] for i in images]))
 
     def prepare(self, grey: Tensor) -> Tensor:
         """Our grey levels as the intensities, channels and size that the graph was trained on."""

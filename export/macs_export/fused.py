@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from macs_deploy.core.runner import (
+from macs_core.models.graph import (
     DESCRIPTOR,
     ENTROPY,
     FEATURES,
@@ -14,11 +14,12 @@ from macs_deploy.core.runner import (
     PROBABILITY,
     UNCERTAINTY,
     VARIANCE,
+    score_of,
 )
-from macs_training.descriptors import DescriptorHead
-from macs_training.laplace import LaplaceHead, entropy
 from macs_training.networks import Network
-from macs_training.weights import Fits
+from macs_training.networks.descriptors import DescriptorHead
+from macs_training.networks.laplace import LaplaceHead, entropy
+from macs_training.networks.weights import Fits
 
 fx.wrap("entropy")  # It asks for its input's device, which tracing cannot know.
 
@@ -38,7 +39,7 @@ def head_outputs(logits: Tensor, shuffle: int, variance: Tensor | float = 0.0) -
     nats = entropy(logits)
     return {
         PROBABILITY: to_bytes(logits.sigmoid(), shuffle),
-        UNCERTAINTY: to_bytes((nats + variance / 2) / math.log(2), shuffle),
+        UNCERTAINTY: to_bytes(score_of(nats, variance) / math.log(2), shuffle),
         ENTROPY: _pooled(nats, shuffle).mean(1, keepdim=True),
     }
 

@@ -3,8 +3,8 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ import torch
 from onnx import numpy_helper
 from torch import nn
 
-from macs_deploy.core.runner import PIXELS
-from macs_deploy.core.types import Array, Bytes
+from macs_core.models.graph import PIXELS
+from macs_core.types import Array, Bytes
 from macs_export.rewrites import for_int8
 
 # Newer versions of either are refused by ONNX Runtime.
@@ -52,7 +52,6 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
     import nncf
     from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters, OverflowFix
 
-    logging.getLogger("nncf").setLevel(logging.ERROR)
     graph, floats, after = for_int8(graph), [], set[str]()
     for node in graph.graph.node:
         is_head = any(name in node.name for name in ("/head", "/laplace", "/descriptor"))
@@ -61,8 +60,7 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
             after.update(node.output)
         elif node.op_type in ("Sub", "Div", "Mul", "AveragePool"):
             floats.append(node.name)
-    with redirect_stdout(io.StringIO()), warnings.catch_warnings():  # NNCF draws progress bars.
-        warnings.simplefilter("ignore")
+    with redirect_stdout(io.StringIO()), _quiet_nncf():  # NNCF draws progress bars.
         quantised: onnx.ModelProto = nncf.quantize(
             graph,
             nncf.Dataset([{PIXELS: np.ascontiguousarray(g)[None, None]} for g in calibration]),
@@ -72,6 +70,17 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
             advanced_parameters=AdvancedQuantizationParameters(overflow_fix=OverflowFix.ENABLE),
         )
     return quantised
+
+
+@contextmanager
+def _quiet_nncf() -> Iterator[None]:
+    level = (logger := logging.getLogger("nncf")).level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def symmetric(quantised: onnx.ModelProto) -> onnx.ModelProto:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.stats import rankdata
 
-from macs_deploy.core.grid import pool_sum
-from macs_deploy.core.model import SYMMETRIC_INT8, Parity
-from macs_deploy.core.runner import ENTROPY, POOL_PX, PROBABILITY, VARIANCE
-from macs_deploy.core.sampling import GRID_PX
-from macs_deploy.core.types import Array
-from macs_training.crops import Example
-from macs_training.windows import dice
+from macs_core.grid import pool_sum
+from macs_core.models.graph import ENTROPY, POOL_PX, PROBABILITY, VARIANCE, score_of
+from macs_core.models.manifest import SYMMETRIC_INT8, Parity
+from macs_core.preprocessing.sampling import GRID_PX
+from macs_core.types import Array
+from macs_training.data.crops import Example
+from macs_training.data.windows import masks_dice
 
 MIN_SPEARMAN = 0.99
 MAX_DICE_DIFFERENCE = 0.003
@@ -31,7 +31,8 @@ def measure_parity(
     with np.errstate(invalid="ignore"):
         spearman = 1.0 if same else np.nan_to_num(np.corrcoef(ours, theirs)[0, 1])
     a, b = (
-        dice([o[PROBABILITY] > 127 for o in outputs], windows) for outputs in (results, expected)
+        masks_dice([o[PROBABILITY] > 127 for o in outputs], windows)
+        for outputs in (results, expected)
     )
     return Parity(
         tolerance=TOLERANCE[precision],
@@ -47,5 +48,5 @@ def passes(parity: Parity) -> bool:
 
 def _patch_scores(outputs: Sequence[Outputs]) -> Array:
     """Of 64 px patches: smaller ones than any queue's, and so the harder test."""
-    maps = (o[ENTROPY] + o.get(VARIANCE, 0.0) / 2 for o in outputs)
+    maps = (score_of(o[ENTROPY], o.get(VARIANCE, 0.0)) for o in outputs)
     return np.concatenate([pool_sum(u, GRID_PX // POOL_PX).ravel() for u in maps])

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from macs_deploy.core.types import Array
+from macs_core.types import Array
 
 Constant = Callable[[Array], str]
 """Stores an array in the graph, and returns its name."""

@@ -7,7 +7,7 @@ from torch import fx, nn
 from torch.fx.experimental.optimization import fuse
 
 
-def specialise(module: nn.Module, outputs: Sequence[str], precision: str) -> nn.Module:
+def specialise(module: nn.Module, outputs: Sequence[str], precision: str) -> fx.GraphModule:
     """Batch norm is folded in. In float16, last layers and what follows them stay float32."""
     traced = fuse(copy.deepcopy(module).eval(), inplace=True)
     assert isinstance(traced, fx.GraphModule)

@@ -1,106 +1,138 @@
-"""What every command that writes a model shares."""
+"""The commands that make and measure source models."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from macs_core.defaults import ARCH, AUTO, BATCH, SEED, SPLIT
+from macs_core.errors import needs_extra, require, require_choice
+from macs_deploy.api import as_list
 
-from macs_deploy.core.model import (
-    EMBEDDINGS,
-    MANIFEST,
-    PRECISIONS,
-    Manifest,
-    Model,
-    PathLike,
-    open_model,
-    seal,
-    write_arrays,
-)
-from macs_deploy.core.progress import log
-from macs_deploy.core.staging import Stage, Watched, staged
-from macs_deploy.core.types import Bytes
-from macs_export.build import build_graphs
-from macs_export.ensemble import save_ensemble
-from macs_export.fused import Fused
-from macs_serving.runtimes.engine import open_runner
-from macs_training.crops import Example
-from macs_training.embeddings import embed
-from macs_training.members import Member
-from macs_training.networks import Network
-from macs_training.weights import Fits, save_weights
-
-FIT_WINDOWS = 96
-CALIBRATION_WINDOWS = 32
-PARITY_WINDOWS = 48
-ENSEMBLE_WINDOWS = 16
+if TYPE_CHECKING:
+    from macs_core.models.folder import Model, ModelLike
+    from macs_core.types import PathLike
+    from macs_core.volumes import VolumeLike
 
 
-def write_model(
-    out: PathLike, key: str, make: Callable[[Stage], Manifest], watched: Sequence[Watched] = ()
+@needs_extra("train")
+def train(
+    datasets: PathLike | Sequence[PathLike],
+    *more: PathLike,
+    out: PathLike,
+    arch: str = ARCH,
+    width: int | None = None,
+    steps: int = 4000,
+    batch: int = BATCH,
+    seed: int = SEED,
+    pixel_size: float | Sequence[float] | None = None,
+    membrane_width: float | Sequence[float] | None = None,
+    terms: str | Sequence[str] | None = None,
+    membranes: str = AUTO,
+    device: str = AUTO,
 ) -> Model:
-    """`make` fills the stage's folder. If this very job has finished before, nothing is done."""
-    out = Path(out).resolve()
-    if (out / MANIFEST).exists() and (model := open_model(out)).manifest.job == key:
-        log.info("%s is already the result of this job.", out)
-        return model
-    with staged(out, key, watched=watched) as stage:
-        stage.path.mkdir(exist_ok=True)
-        manifest = make(stage)
-        manifest.job = key
-        seal(stage.path, manifest)
-    return open_model(out)
+    """Fit a source model on labelled data. Run it again to continue after an interruption.
 
-
-def write_network(
-    folder: Path,
-    manifest: Manifest,
-    network: Network,
-    images: Sequence[Bytes],
-    checks: Sequence[Example | Bytes] = (),
-) -> Manifest:
-    """Fit the Laplace head on `images`, embed them, export, and check parity on `checks`.
-
-    Without `checks`, some of the images serve for that, and int8 is calibrated on the others.
+    `pixel_size` (nm), `membrane_width` (px, to draw membranes from neuron ids) and `terms`
+    (a licence, for the manifest) are each given once for all datasets, or once for each.
     """
-    log.info("Fitting the Laplace head and exporting.")
-    calibration = images
-    if not checks:
-        calibration, checks = held_apart(images, PARITY_WINDOWS)
-    if network.block_px < 1024:  # A network this wide takes seconds for each window.
-        images, calibration = (some[:: 1 + len(some) // 12] for some in (images, calibration))
-        checks = checks[:: 1 + len(checks) // 8]
-    fits = Fits.of(network, images)
-    save_weights(folder, network, fits)
-    write_arrays(folder / EMBEDDINGS, {"embeddings": embed(network, images)})
-    manifest.halo_px, manifest.stride_px = network.halo_px, network.stride_px
-    manifest.block_px = network.block_px
-    calibration = calibration[:: 1 + (len(calibration) - 1) // CALIBRATION_WINDOWS]
-    build_graphs(
-        folder, manifest, Fused(network, fits), offered(manifest), calibration, checks, open_runner
+    from macs_core.labels.datasets import load_train_and_val
+    from macs_core.models.folder import write_model
+    from macs_export.writing import write_network
+    from macs_training.recipe import Recipe
+    from macs_training.source import SourceTraining
+
+    require(paths := [*as_list(datasets), *more], "Give at least one dataset.")
+    job, columns = SourceTraining(arch, width, Recipe(steps, seed, batch), device), []
+    for name, given in (
+        ("pixel-size", pixel_size),
+        ("membrane-width", membrane_width),
+        ("terms", terms),
+    ):
+        values = as_list(given) or [None]
+        require(len(values) in (1, len(paths)), f"Give --{name} once, or once for each dataset.")
+        columns.append(values * (len(paths) // len(values)))
+    for path, size, band, licence in zip(paths, *columns, strict=True):
+        job.add(*load_train_and_val(path, size, membranes, band), licence)
+    return write_model(out, job.key, lambda s: write_network(s.path, job.run(s.checkpoint)))
+
+
+@needs_extra("train")
+def import_model(
+    file: PathLike,
+    *,
+    trained_on: VolumeLike,
+    out: PathLike,
+    scaling: str = AUTO,
+    channel: int | None = None,
+    pixel_size: float | None = None,
+    membranes: str = AUTO,
+) -> Model:
+    """Make a source model of someone else's network.
+
+    `trained_on` is a sample of the network's own tissue, stored as it was for training; never
+    the target. `scaling` is how the network wants its input, and `channel` its membrane output.
+    """
+    from macs_core.models.folder import write_model
+    from macs_core.preprocessing.target import Target
+    from macs_export.importing.source import Import
+
+    own = Target.open(trained_on, pixel_size=pixel_size, membranes=membranes)
+    job, name = Import(file, own, scaling, channel), Path(out).resolve().name
+    return write_model(out, job.key, lambda stage: job.run(stage.path, name), own.inputs)
+
+
+@needs_extra("train")
+def export(
+    model: ModelLike,
+    *,
+    precision: str = AUTO,
+    sample: VolumeLike = None,
+    pixel_size: float | None = None,
+    membranes: str = AUTO,
+) -> Model:
+    """Rebuild a model's graphs. Every command that writes a model has already done so.
+
+    int8 is calibrated, and parity checked, on `sample`. Without one, only float32 is rebuilt.
+    """
+    from macs_core.models.folder import open_model
+    from macs_core.models.manifest import PRECISIONS
+    from macs_core.preprocessing.target import Target
+    from macs_core.staging import job_key, staged
+    from macs_export.writing import rebuild_graphs
+
+    require_choice("--precision", precision, (AUTO, *PRECISIONS))
+    require(
+        sample is not None or precision in (AUTO, "float32"),
+        f"{precision} has to be checked on real tissue: give --sample VOLUME.",
     )
-    return manifest
+    source = open_model(model)
+    tissue = None if sample is None else Target.open(sample, None, None, pixel_size, membranes)
+    with staged(source.path, job_key("export"), replace=True) as stage:
+        rebuild_graphs(source, stage.path, precision, tissue)
+    return open_model(source.path)
 
 
-def write_ensemble(
-    folder: Path, manifest: Manifest, members: Sequence[Member], tissue: Sequence[Bytes]
-) -> Manifest:
-    log.info("Fusing and exporting.")
-    module = save_ensemble(folder, manifest, members)
-    calibration, checks = held_apart(tissue[: 2 * ENSEMBLE_WINDOWS], ENSEMBLE_WINDOWS)
-    build_graphs(folder, manifest, module, offered(manifest), calibration, checks, open_runner)
-    return manifest
+@needs_extra("train")
+def evaluate(
+    dataset: PathLike,
+    *,
+    model: ModelLike | None = None,
+    split: str = SPLIT,
+    pixel_size: float | None = None,
+    membranes: str = AUTO,
+    runtime: str = AUTO,
+    device: str = AUTO,
+    precision: str = AUTO,
+) -> dict[str, Any]:
+    """Measure Dice, IoU, precision, recall and variation of information."""
+    from macs_core.labels.datasets import load_dataset
+    from macs_core.models.folder import open_model
+    from macs_serving.inference.evaluation import evaluate_on
+    from macs_serving.inference.runtimes.catalogue import Choice
 
-
-def held_apart(
-    windows: Sequence[Bytes], most_checks: int
-) -> tuple[Sequence[Bytes], Sequence[Bytes]]:
-    """Windows to calibrate int8 on, and others to check it on, so that the check is fair."""
-    if len(windows) == 1:
-        windows = np.array_split(windows[0], 2)
-    checked = range(1, len(windows), 2)[:most_checks]
-    return [w for i, w in enumerate(windows) if i not in checked], [windows[i] for i in checked]
-
-
-def offered(manifest: Manifest) -> Sequence[str]:
-    """A foreign graph's last layer, which must stay in float32, cannot be told from the rest."""
-    return ["float32"] if any(member.foreign for member in manifest.members) else PRECISIONS
+    predictor, choice = open_model(model), Choice(runtime, device, precision)
+    return evaluate_on(
+        load_dataset(dataset, split, pixel_size, membranes), split, predictor, choice
+    )

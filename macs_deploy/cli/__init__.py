@@ -10,13 +10,9 @@ from typing import Annotated
 import typer
 
 import macs_deploy
-from macs_deploy.cli import adaptation, annotation, models, volumes
+from macs_core.progress import JsonLines, log
+from macs_deploy.cli.commands import app
 from macs_deploy.cli.output import USER_ERROR
-from macs_deploy.core.progress import JsonLines, log
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for group in (volumes, adaptation, annotation, models):
-    app.registered_commands += group.app.registered_commands
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,6 +38,7 @@ def main() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    logging.getLogger("tifffile").disabled = True  # Our own error says what it would about a file.
     try:
         app(prog_name="macs-deploy")
     except (macs_deploy.MacsError, OSError) as error:

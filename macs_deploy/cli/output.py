@@ -1,20 +1,21 @@
-"""How commands call the API and print what comes back."""
+"""How commands print what the API returns."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import typer
-
-import macs_deploy
 
 USER_ERROR = 2
 PARTLY_FAILED = 3
 
 
-def call(name: str, arguments: dict[str, Any]) -> Any:
-    """Pass a command's arguments on, by name, to the function of the same name."""
-    given = {key: value for key, value in arguments.items() if key != "json" and value is not None}
-    return getattr(macs_deploy, name)(**given)
+def show_files(files: list[Path], as_json: bool) -> None:
+    show({"files": list(map(str, files))}, as_json, "\n".join(map(str, files)))
+
+
+def show_curves(facts: dict[str, Any], as_json: bool) -> None:
+    show(facts, as_json, f"Wrote {facts['csv']} and {facts['plot']}")
 
 
 def show(facts: dict[str, Any], as_json: bool, text: str | None = None) -> None:
@@ -23,7 +24,7 @@ def show(facts: dict[str, Any], as_json: bool, text: str | None = None) -> None:
 
 def show_run(run: Any, as_json: bool) -> None:
     record, seconds = run.record, run.record.timings["total_s"]
-    done, then = f"Queued {len(run.queue)} patches", f"Open {run.path / 'report.html'}"
+    done, then = f"Queued {len(run.queue)} patches", f"Open {run.file('report.html')}"
     if record.shard:
         done = f"Scored shard {record.shard}"
         then = "When all have finished: macs-deploy select SHARD... --out RUN"

@@ -1,3 +1,3 @@
-"""Runtimes, the block pipeline, selection and reports."""
+"""Jobs over whole volumes: the block engine, inference, scoring and their outputs."""
 
-import macs_deploy  # noqa: F401  (silences telemetry before any module here loads a library)
+import macs_core  # noqa: F401  (switches off telemetry before any module here loads a library)

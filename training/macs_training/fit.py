@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from macs_deploy.core.errors import explained
-from macs_deploy.core.progress import progress
-from macs_training.crops import Pool
+from macs_core.errors import explained
+from macs_core.progress import progress
+from macs_core.staging import whole_file
+from macs_training.data.crops import Pool
 from macs_training.losses import segmentation_loss
 from macs_training.networks import Network
 from macs_training.recipe import Recipe
@@ -63,7 +64,8 @@ def fit(
                 network.train(not recipe.fixed_statistics)
             due = time.monotonic() - saved > CHECKPOINT_SECONDS or done == recipe.steps
             if checkpoint and due:
-                _save(state | learner.state(), checkpoint)
+                with whole_file(checkpoint) as draft, draft.open("wb") as file:
+                    torch.save(state | learner.state(), file)
                 saved = time.monotonic()
             advance(1)
 
@@ -72,10 +74,3 @@ def fit(
     network.cpu().eval()
     best: float | None = state["rating"]
     return best
-
-
-def _save(state: dict[str, Any], path: Path) -> None:
-    draft = path.with_suffix(".draft")
-    with explained(f"Cannot write {path}"), draft.open("wb") as file:
-        torch.save(state, file)
-    draft.replace(path)

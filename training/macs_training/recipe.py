@@ -3,15 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-from macs_deploy.core.errors import require
-from macs_training.augment import Augmentation
+from macs_core.defaults import BATCH, SEED
+from macs_core.errors import require
+from macs_training.data.augment import Augmentation
 
 
 @dataclass(frozen=True)
 class Recipe:
     steps: int
-    seed: int = 0
-    batch: int = 8
+    seed: int = SEED
+    batch: int = BATCH
     crop_px: int = 128
     learning_rate: float = 4e-3
     augmentation: Augmentation = field(default_factory=Augmentation)

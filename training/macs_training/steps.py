@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from macs_training.augment import augment
-from macs_training.crops import Batches, Pool
+from macs_training.data.augment import augment
+from macs_training.data.crops import Batches, Pool
 from macs_training.networks import Network
 from macs_training.recipe import Recipe
 
@@ -71,6 +71,7 @@ class Learner:
             sampler=steps,
             num_workers=min(MAX_LOADERS, torch.get_num_threads()) if forks else 0,
             multiprocessing_context="fork" if forks else None,
+            generator=torch.Generator(),  # Or it would draw on the caller's random numbers.
             pin_memory=device.type == "cuda",
         )
         shape = recipe.batch, 3, recipe.crop_px, recipe.crop_px

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import yaml
 
-from macs_deploy.core.errors import MacsError, explained, require
-from macs_deploy.core.types import Array
-from macs_deploy.core.volumes.spacing import nanometres
+from macs_core.errors import MacsError, explained, require
+from macs_core.types import Array
+from macs_core.volumes.spacing import nanometres
 from macs_export.importing.inputs import Affine
 
 DESCRIPTIONS = ("bioimageio.yaml", "rdf.yaml")

@@ -6,12 +6,12 @@ from itertools import product
 import numpy as np
 import torch
 
-from macs_deploy.core.box import round_up
-from macs_deploy.core.errors import require
-from macs_deploy.core.model import ForeignSpec
-from macs_deploy.core.progress import log
-from macs_deploy.core.runner import OpenRunner
-from macs_deploy.core.types import Array, Bytes
+from macs_core.box import round_up
+from macs_core.errors import require
+from macs_core.labels.overlap import confusion, overlap
+from macs_core.models.manifest import ForeignSpec
+from macs_core.progress import log
+from macs_core.types import Array, Bytes
 from macs_export.foreign import to_logits
 from macs_export.importing.inputs import Affine
 from macs_export.importing.onnx_file import Graph, measure_halo
@@ -29,7 +29,6 @@ def describe(
     sigmoid: bool,
     tissue: Sequence[Bytes],
     guide: Callable[[Bytes], Array],
-    open_runner: OpenRunner,
 ) -> tuple[ForeignSpec, str]:
     """The usual reading (the first of `scalings`, the last channel), unless another draws
     clearly more of the membranes that `guide`, a model of ours, finds in the network's own tissue.
@@ -77,9 +76,8 @@ def describe(
                 inverted=inverted,
             )
             mask = to_logits(torch.tensor(y), spec)[:, 0].numpy() > 0
-            readings.append(
-                (2 * (mask & truth).sum() / max(mask.sum() + truth.sum(), 1), spec, name)
-            )
+            counts = confusion(mask, truth * np.uint8(255), np.ones_like(mask))
+            readings.append((overlap(counts)["dice"], spec, name))
 
     best = max(readings, key=lambda reading: reading[0])
     # The earliest, and so most usual, of the readings that are as good as the best.
@@ -92,7 +90,7 @@ def describe(
             "Check --scaling and --channel.",
             dice,
         )
-    halo = measure_halo(graph, scalings[name](greys[0]), open_runner)
+    halo = measure_halo(graph, scalings[name](greys[0]))
     _add_geometry(spec, graph, halo, (height, width))
     return spec, name
 

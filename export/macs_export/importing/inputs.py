@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from macs_deploy.core.intensity import Levels
-from macs_deploy.core.types import GREY_MEAN, GREY_STD, Array
+from macs_core.preprocessing.intensity import Levels
+from macs_core.types import GREY_MEAN, GREY_STD, Array
 
 SCALINGS = ("unit", "standard", "raw", "symmetric", "imagenet")
 IMAGENET_MEAN, IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])

@@ -8,11 +8,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, compose, helper, inliner, shape_inference, version_converter
 
-from macs_deploy.core.box import round_up
-from macs_deploy.core.errors import MacsError, explained, require
-from macs_deploy.core.grid import nearest_power_of_two
-from macs_deploy.core.runner import FEATURES, PIXELS, OpenRunner, Runner
-from macs_deploy.core.types import Array
+from macs_core.box import round_up
+from macs_core.errors import MacsError, explained, require
+from macs_core.grid import nearest_power_of_two
+from macs_core.models.cpu import CpuRunner
+from macs_core.models.graph import FEATURES, PIXELS, Runner
+from macs_core.types import Array
 from macs_export.foreign import PREDICTION
 from macs_export.graphs import IR_VERSION, OPSET
 
@@ -48,7 +49,9 @@ class Graph:
     def predict(self, image: Array) -> Array:
         """(H, W, C) to (K, h, w)."""
         x = np.broadcast_to(image, (*image.shape[:2], self.channels)).transpose(2, 0, 1)
-        prediction: Array = self.run(np.ascontiguousarray(x, np.float32)[None])[PREDICTION][0]
+        prediction: Array = self.run({PIXELS: np.ascontiguousarray(x, np.float32)[None]})[
+            PREDICTION
+        ][0]
         return prediction
 
 
@@ -60,7 +63,7 @@ def external_files(file: Path) -> list[Path]:
     return list(filter(Path.is_file, (file.parent / name for name in names)))
 
 
-def standardise(file: Path, out: Path, open_runner: OpenRunner) -> Graph:
+def standardise(file: Path, out: Path) -> Graph:
     with explained(f"Cannot import {file} as ONNX"):
         model = inliner.inline_local_functions(onnx.load(file))
         foreign = {node.domain for node in model.graph.node} - {"", "ai.onnx"}
@@ -119,9 +122,9 @@ def standardise(file: Path, out: Path, open_runner: OpenRunner) -> Graph:
                 node.name = f"node{number}"
             path = out if axes else out.with_suffix(".probe")
             onnx.save(whole, path)
-            return open_runner(path, [PREDICTION, FEATURES], 1)
+            return CpuRunner(path, [PREDICTION, FEATURES], 1)
 
-        probe = finish(None)(np.zeros((1, channels, *size), np.float32))
+        probe = finish(None)({PIXELS: np.zeros((1, channels, *size), np.float32)})
         shape = probe[PREDICTION].shape
         require(
             len(shape) in (3, 4) and sorted(shape)[-2] >= 16,
@@ -159,10 +162,10 @@ def _ends_squashed(graph: onnx.GraphProto, name: str) -> bool:
     return name in makers and makers[name].op_type in ("Sigmoid", "Softmax", "HardSigmoid")
 
 
-def measure_halo(graph: Graph, image: Array, open_runner: OpenRunner) -> int | None:
+def measure_halo(graph: Graph, image: Array) -> int | None:
     """How far a change of the input carries; None for global pooling or a fixed size."""
     # With a runner of its own, because one that has refused a size may never work again.
-    graph = replace(graph, run=open_runner(graph.path, [PREDICTION], 1))
+    graph = replace(graph, run=CpuRunner(graph.path, [PREDICTION], 1))
     middle = STRIP[1] // 2
     strip = np.pad(image, [(0, STRIP[0]), (0, STRIP[1]), (0, 0)], "symmetric")[
         : STRIP[0], : STRIP[1]

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from macs_deploy.core.errors import MacsError, explained, require
+from macs_core.errors import MacsError, explained, require
 from macs_export.importing.inputs import Affine
 from macs_training.networks import Network, build
 

@@ -4,13 +4,13 @@ import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from macs_deploy.core.errors import require
-from macs_serving.run import Patch
+from macs_core.errors import require
+from macs_core.runs.record import Patch, VolumeRecord
 
 FIJI_MAX_PX = 60_535
 
 
-def write_napari(folder: Path, patches: Sequence[Patch]) -> None:
+def write_napari(folder: Path, volume: VolumeRecord, patches: Sequence[Patch]) -> None:
     axes = ["axis-0", "axis-1", "axis-2"]
     points, shapes = [], []
     for index, p in enumerate(patches):
@@ -29,7 +29,7 @@ def _write_csv(path: Path, header: list[str], rows: Iterable[Sequence[object]]) 
         csv.writer(file).writerows([header, *rows])
 
 
-def write_fiji(folder: Path, patches: Sequence[Patch]) -> None:
+def write_fiji(folder: Path, volume: VolumeRecord, patches: Sequence[Patch]) -> None:
     import roifile
 
     require(

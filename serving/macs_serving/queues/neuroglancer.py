@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from macs_deploy.core.progress import log
-from macs_serving.run import Patch, VolumeRecord
+from macs_core.progress import log
+from macs_core.runs.record import Patch, VolumeRecord
 
-VIEWER = "https://neuroglancer-demo.appspot.com"
 SCHEMES = {"Zarr v2": "zarr2", "Zarr v3": "zarr3", "N5": "n5", "precomputed": "precomputed"}
 
 

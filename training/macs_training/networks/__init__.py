@@ -1,6 +1,9 @@
 """The architectures, by name."""
 
-from macs_deploy.core.errors import require, require_choice
+import torch
+
+from macs_core.defaults import SEED
+from macs_core.errors import require, require_choice
 from macs_training.networks.base import Network
 from macs_training.networks.compact import Compact
 from macs_training.networks.deeplab import DeepLab
@@ -25,7 +28,9 @@ def resolve_width(architecture: str, width: int | None) -> int:
     return width
 
 
-def build(architecture: str, width: int | None = None) -> Network:
+def build(architecture: str, width: int | None = None, seed: int = SEED) -> Network:
     """A network with fresh weights. `width` counts the channels of its first level."""
     width = resolve_width(architecture, width)
-    return ARCHITECTURES[architecture](width)
+    with torch.random.fork_rng(devices=[]):  # The caller's own random numbers stay as they were.
+        torch.default_generator.manual_seed(seed)
+        return ARCHITECTURES[architecture](width)

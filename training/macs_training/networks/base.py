@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from macs_deploy.core.types import GREY_MEAN, GREY_STD
+from macs_core.types import GREY_MEAN, GREY_STD
 
 
 class Activations(NamedTuple):

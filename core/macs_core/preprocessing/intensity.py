@@ -1,0 +1,52 @@
+"""Grey levels: their statistics, and the mapping onto the networks' scale."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from macs_core.types import GREY_MEAN, GREY_STD, Array, Bytes
+
+MAX_SAMPLES = 16384
+STRIP_PX = 1 << 17
+"""Working on this much at a time keeps the temporary copies in the processor's cache."""
+
+
+class Levels(NamedTuple):
+    mean: float
+    std: float
+    """Negative where membranes are bright, so that normalising also inverts."""
+
+
+def measure_levels(samples: Array) -> Levels:
+    """Mean and standard deviation, with the outer half percents clipped against hot pixels."""
+    values = np.sort(samples[:: 1 + len(samples) // MAX_SAMPLES].astype(np.float64))
+    tail = len(values) // 200
+    values = values.clip(values[tail], values[-1 - tail])
+    return Levels(float(values.mean()), float(values.std()) or 1.0)
+
+
+def normalise(image: Array, levels: Levels) -> Bytes:
+    grey = np.empty(image.shape, np.uint8)
+    rows = 1 + STRIP_PX // image.shape[1]
+    strips = [slice(top, top + rows) for top in range(0, len(image), rows)]
+    if image.dtype == np.uint8 and image.shape[1] % 2 == 0 and image.strides[1] == 1:
+        single = to_grey(np.arange(256), *levels).astype(np.uint16)
+        pairs = (single[:, None] << 8 | single).ravel()  # One look-up serves two pixels.
+        for strip in strips:
+            pairs.take(image[strip].view(np.uint16), out=grey[strip].view(np.uint16), mode="wrap")
+    else:
+        for strip in strips:
+            grey[strip] = to_grey(image[strip], *levels)
+    return grey
+
+
+def standardise(image: Array) -> Bytes:
+    """Normalised by its own grey levels."""
+    return normalise(image, measure_levels(image[::2, ::2].ravel()))
+
+
+def to_grey(values: Array, mean: float | Array, std: float | Array) -> Bytes:
+    scaled: Array = np.subtract(values, mean, dtype=np.float64)
+    scaled *= GREY_STD / std
+    scaled += GREY_MEAN + 0.5
+    return scaled.clip(0, 255, out=scaled).astype(np.uint8)

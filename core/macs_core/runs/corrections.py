@@ -1,0 +1,77 @@
+"""A correction in its one explicit form, and the copy of it that a fine-tuned model keeps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tifffile
+from pydantic import BaseModel
+
+from macs_core.errors import explained
+from macs_core.models.folder import Model
+from macs_core.records import Versioned, read_versioned, write_record
+from macs_core.runs.folder import MARGIN_PX
+from macs_core.types import NOT_JUDGED, Bytes
+
+LEARNT = "learnt"
+INDEX = "index.json"
+
+
+class Origin(BaseModel):
+    job: str
+    """Its run's. With `rank`, this tells one patch from all others, wherever the run is now."""
+    rank: int
+    run: str
+    source: str
+    """The name of the file that it was read from."""
+    digest: str = ""
+    """Of that file, if it was the patch's own."""
+    encoding: str
+    notes: list[str] = []
+    pixel_size_nm: float | None
+    resampling: float
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.job, self.rank
+
+
+class Index(Versioned):
+    corrections: list[Origin]
+
+
+@dataclass(frozen=True)
+class Correction:
+    origin: Origin
+    grey: Bytes
+    """The patch, normalised, with `MARGIN_PX` around it, in the volume's own pixels."""
+    label: Bytes
+    """The patch alone: 255 membrane, 0 not, 128 not judged."""
+
+    @property
+    def image(self) -> Bytes:
+        return self.grey[MARGIN_PX:-MARGIN_PX, MARGIN_PX:-MARGIN_PX]
+
+
+def save_learnt(model_folder: Path, corrections: Sequence[Correction]) -> None:
+    """Each is a TIFF of two planes, the image and its label, so that any viewer shows it."""
+    (folder := model_folder / LEARNT).mkdir(exist_ok=True)
+    for number, correction in enumerate(corrections, 1):
+        label = np.pad(correction.label, MARGIN_PX, constant_values=NOT_JUDGED)
+        planes = np.stack([correction.grey, label])
+        tifffile.imwrite(folder / f"{number:04d}.tif", planes, compression="zlib")
+    write_record(folder / INDEX, Index(corrections=[c.origin for c in corrections]))
+
+
+def load_learnt(model: Model) -> list[Correction]:
+    if not (index := model.path / LEARNT / INDEX).is_file():
+        return []
+    corrections = []
+    for number, origin in enumerate(read_versioned(Index, index).corrections, 1):
+        with explained(f"The labels in {index.parent} are damaged. Copy the model again"):
+            grey, label = tifffile.imread(index.with_name(f"{number:04d}.tif"))
+        corrections.append(
+            Correction(origin, grey, label[MARGIN_PX:-MARGIN_PX, MARGIN_PX:-MARGIN_PX])
+        )
+    return corrections

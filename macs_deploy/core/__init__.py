@@ -1,1 +1,0 @@
-"""What every stage shares: boxes, volumes, intensities, the model folder and errors."""

@@ -1,0 +1,1 @@
+"""`--cluster`: blocks on Ray."""

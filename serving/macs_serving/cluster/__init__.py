@@ -1,1 +1,0 @@
-"""`--cluster`: the block pipeline on Ray."""

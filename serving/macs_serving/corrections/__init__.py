@@ -1,1 +1,0 @@
-"""Annotators' corrections: finding them, keeping them, and showing them."""

@@ -1,0 +1,1 @@
+"""Runs a model over a volume: the plan, the block task, and the runtimes."""

@@ -1,1 +1,0 @@
-"""The runtimes: thin adapters with arrays in and arrays out, and the choice between them."""

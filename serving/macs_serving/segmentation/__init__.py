@@ -1,0 +1,1 @@
+"""Cells, and how well they match labelled ones."""

@@ -1,0 +1,1 @@
+"""Fitting a model to a new volume: weighing sources, distilling a student, and fine-tuning."""

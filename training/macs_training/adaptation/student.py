@@ -1,0 +1,110 @@
+"""`distill`: a fast student, trained on a teacher's pseudo-labels for a sample of a volume."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from macs_core.defaults import AUTO
+from macs_core.errors import require
+from macs_core.grid import pad_to, resample
+from macs_core.models.folder import Model, ModelLike, open_model
+from macs_core.models.graph import PROBABILITY, Runner, run_image
+from macs_core.models.manifest import Manifest
+from macs_core.preprocessing.target import Target
+from macs_core.staging import job_key
+from macs_core.threads import usable_cores
+from macs_core.types import Bytes
+from macs_training.adaptation.distillation import (
+    PSEUDO_LABEL_PX,
+    STUDENT_AUGMENTATION,
+    STUDENT_ZOOM,
+    pseudo_label,
+    window_count,
+)
+from macs_training.data.crops import Pool
+from macs_training.data.windows import FIT_WINDOWS, sample_windows, window_dice
+from macs_training.fit import fit, pick_device
+from macs_training.losses import distillation_loss
+from macs_training.networks import Network, build, resolve_width
+from macs_training.networks.weights import Trained, load_member, load_weights
+from macs_training.recipe import Recipe
+
+OpenTeacher = Callable[[Sequence[Bytes]], Runner]
+"""From tissue to check its runtime on, to a runner of the teacher's probability."""
+
+
+class Distillation:
+    def __init__(
+        self,
+        target: Target,
+        arch: str,
+        width: int | None,
+        steps: int,
+        start: ModelLike,
+        seed: int,
+        device: str,
+    ) -> None:
+        self.target, self._arch, self._width = target, arch, resolve_width(arch, width)
+        self._recipe = Recipe(steps, seed, augmentation=STUDENT_AUGMENTATION)
+        self._start = str(start) if start in (AUTO, "scratch") else open_model(start)
+        self._device = pick_device(device)
+        first = self._start.identity if isinstance(self._start, Model) else self._start
+        self.key = job_key(target.key, arch, self._width, self._recipe, first)
+
+    def run(self, teacher: Model, open_teacher: OpenTeacher, checkpoint: Path) -> Trained:
+        target, recipe, size = self.target, self._recipe, self.target.pixel_size_nm
+        # A student works at the volume's own pixel size, within the range known to suit membranes.
+        own = target.usual_view.resampling
+        network, began = self._first_weights(teacher)
+        windows = target.sample(own, window_count(recipe.steps), PSEUDO_LABEL_PX, recipe.seed)
+        teachers = teacher.manifest.resampling(size) if size else target.seen_by(teacher).resampling
+        further = teachers / own
+        runner = open_teacher([resample(w[:128, :128], further) for w in windows[:4]])
+
+        def predict(grey: Bytes) -> Bytes:
+            scaled = pad_to(resample(grey, further), teacher.manifest.stride_px)
+            probability = resample(run_image(runner, scaled)[PROBABILITY], 1 / further)
+            return probability[: len(grey), : grey.shape[1]]
+
+        pool = Pool(
+            pseudo_label(predict, windows, usable_cores()), (1 / STUDENT_ZOOM, STUDENT_ZOOM)
+        )
+        fit(network, [pool], recipe, self._device, loss=distillation_loss, checkpoint=checkpoint)
+        sample, inherited = sample_windows([pool], FIT_WINDOWS), teacher.manifest
+        started_from = self._start.manifest.training_data if isinstance(self._start, Model) else []
+        facts = {
+            "volume": Path(target.volume.name).name,
+            "steps": recipe.steps,
+            "seed": recipe.seed,
+            "start": began,
+            "pseudo_labelled_mpx": round(sum(w.size for w in windows) / 1e6, 2),
+            "dice_with_teacher": round(window_dice(network, sample), 4),
+        }
+        manifest = Manifest(
+            kind="student",
+            architecture=self._arch,
+            width=self._width,
+            parents=[inherited.name],
+            weights=inherited.weights,
+            training_data=inherited.training_data + started_from,
+            training=facts | {k: v for k, v in inherited.training.items() if k == "sources"},
+        )
+        manifest.fit_to(size, own, STUDENT_ZOOM)
+        return Trained(manifest, network, [window.grey for window in sample])
+
+    def _first_weights(self, teacher: Model) -> tuple[Network, str]:
+        """By default only from within the teacher, so a student owes nothing to any other data."""
+        wanted, start = (self._arch, self._width), self._start
+        if isinstance(start, Model):
+            its = start.manifest.architecture, start.manifest.width
+            require(its == wanted, f"--start is {its}, but the student is {wanted}.")
+            return load_weights(start)[0], start.manifest.name
+        if start == AUTO:
+            if (teacher.manifest.architecture, teacher.manifest.width) == wanted:
+                return load_weights(teacher)[0], teacher.manifest.name
+            members = teacher.manifest.members
+            alike = [
+                (m.weight, n) for n, m in enumerate(members) if (m.architecture, m.width) == wanted
+            ]
+            if alike:
+                return load_member(teacher, max(alike)[1]), members[max(alike)[1]].name
+        return build(*wanted, self._recipe.seed), "scratch"

@@ -1,0 +1,1 @@
+"""Crops, windows and augmentation."""
