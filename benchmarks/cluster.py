@@ -25,7 +25,7 @@ GPU_BLOCK = (1, 4096, 4096)
 
 
 def feeding(volume) -> None:
-    """The runner copies its pixels, as the feeder does into pinned memory, and answers at once."""
+    """The runner copies its pixels, as a GPU lane does into pinned memory, and answers at once."""
     plan = Plan.of(Target.open(volume), open_model())
     real = plan.open_engine(SCORING_OUTPUTS, Choice(), 1)
     outputs = infer(plan, real.run, Box.of(GPU_BLOCK))[0].outputs

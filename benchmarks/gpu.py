@@ -33,7 +33,7 @@ MEDIUM_SECTIONS = 240
 PEERS = {"autocast": "PyTorch, autocast", "eager": "PyTorch, eager", "monai-tuned": "MONAI, tuned"}
 
 
-def cells(run):
+def scores_of(run):
     return open_scores(run / "scores.zarr")[0].read().result().ravel()
 
 
@@ -47,15 +47,15 @@ def scoring(folder, mosaics, sections, seconds_left) -> None:
     large = write_volume(folder / "large.tif", mosaics, sections)
     baseline = published_rate(mosaics[0], sample=100, device="cuda")
     timed("score", small, "--out", folder / "exact", "--runtime=openvino", "--precision=float32")
-    exact = cells(folder / "exact")
+    exact = scores_of(folder / "exact")
 
     def ours(runtime, precision):
         """The small volume comes first, and pays for TensorRT's engine."""
         choice = "--runtime", runtime, "--precision", precision, "--device", "cuda"
         out = folder / f"{runtime}-{precision}"
         first, _ = timed("score", small, *choice, "--out", out, limit_s=seconds_left())
-        error = np.abs(cells(out) - exact).mean() / exact.mean()
-        parity = f"{spearmanr(cells(out), exact)[0]:.4f}, {error:.3%}"
+        error = np.abs(scores_of(out) - exact).mean() / exact.mean()
+        parity = f"{spearmanr(scores_of(out), exact)[0]:.4f}, {error:.3%}"
         spent, _ = timed("score", large, *choice, "--out", f"{out}-large", limit_s=seconds_left())
         alone = mpx / open_run(f"{out}-large").record.timings["scoring_s"]
         return spent, f"{alone:,.0f}", f"{first:.1f}", parity

@@ -94,8 +94,8 @@ def main() -> None:
             grey = torch.from_numpy(page.asarray()).to(a.device).float()[None, None]
             sample = grey[..., ::16, ::16]
             u = peer(grey.sub_(sample.mean()).mul_(GREY_STD / sample.std()).add_(GREY_MEAN))
-            cell = 128 * u.shape[-1] // grey.shape[-1]
-            scores.append(F.avg_pool2d(F.avg_pool2d(u, cell), 2, 1).flatten().cpu())
+            quadrant = 128 * u.shape[-1] // grey.shape[-1]
+            scores.append(F.avg_pool2d(F.avg_pool2d(u, quadrant), 2, 1).flatten().cpu())
             seconds.append(time.perf_counter() - start)
     ranking = torch.cat(scores).argsort(descending=True)[:50]
     print(json.dumps({"ranking": ranking.tolist(), "seconds": seconds}))

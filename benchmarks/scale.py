@@ -48,7 +48,7 @@ def single_section(folder: Path, side: int = 40_000) -> tuple[Path, float]:
 
 
 def synthetic_grid(path: Path) -> None:
-    """One shard of random cells, linked into every place of the grid."""
+    """One shard of random quadrants, linked into every place of the grid."""
     store = create_scores(path, TEN_TB, 128)
     depth, *plane = file_shape(store)
     values = np.random.default_rng(0).random((len(CHANNELS), depth, *plane), np.float32)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains the models that ship in macs_deploy/models into the folder given.
+# Trains the models that ship in core/macs_core/models/shipped into the folder given.
 # MACS_DATA must hold domains/cremi-a, domains/snemi3d and domains/fib25.
 set -euo pipefail
 out=${1:?Give a folder for the models.}

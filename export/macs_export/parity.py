@@ -15,6 +15,7 @@ from macs_training.data.windows import masks_dice
 
 MIN_SPEARMAN = 0.99
 MAX_DICE_DIFFERENCE = 0.003
+"""Sound int8 graphs reached 0.9999 and 0.0003 on vnc, so these leave room only for rounding."""
 TOLERANCE = {"float32": 0.002, "float16": 0.01, "int8": 0.08, SYMMETRIC_INT8: 0.08}
 
 Outputs = dict[str, Array]

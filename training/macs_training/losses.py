@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 FOCAL_ALPHA = 0.8
+"""As in the paper."""
 
 
 def _mean(values: Tensor, weight: Tensor) -> Tensor:

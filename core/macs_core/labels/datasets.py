@@ -24,6 +24,7 @@ RAW_NAMES = ("raw", "images", "image", "em")
 MASK_NAMES = ("membranes", "masks", "mask")
 ID_NAMES = ("labels", "label", "ids")
 MAX_PIXELS = 10**9
+"""A split is held in memory, at a few bytes a pixel."""
 VAL_SHARE = 0.15
 GROUP_PX = 1 << 25
 USUAL_NM = 4.0

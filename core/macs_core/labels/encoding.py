@@ -90,7 +90,7 @@ class Encoding:
     def apply(
         self, painting: Painting, evidence: Evidence, width_px: float, complete: bool
     ) -> Bytes:
-        """Role for role; a canvas stays unjudged. In a `complete` label, 0 is never unpainted."""
+        """The label. A canvas stays unjudged here. In a `complete` label, 0 is never unpainted."""
         if not self.ids:
             return as_label(self.where(painting, Role.MEMBRANE), self.where(painting, Role.OTHER))
         unclear = painting.where(BLURRED, *(i for i, r in self.roles.items() if r == Role.UNJUDGED))

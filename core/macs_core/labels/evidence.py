@@ -13,6 +13,7 @@ NEAR_PX = 5
 WIDE_PX = 13
 """No membrane is this wide, myelin aside."""
 MYELIN_GREY = GREY_MEAN - 2 * GREY_STD
+"""Membranes seldom get darker than this, and myelin usually is."""
 
 
 @dataclass(frozen=True)

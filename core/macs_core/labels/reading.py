@@ -13,15 +13,7 @@ from macs_core.labels.checks import check_label
 from macs_core.labels.encoding import MEMBRANE_PX, SAY_HOW, Encoding, Role, as_label
 from macs_core.labels.evidence import Evidence, grown
 from macs_core.labels.inference import Sample, infer_encoding
-from macs_core.labels.inks import (
-    BLACK,
-    BLURRED,
-    GREY,
-    TRANSPARENT,
-    WHITE,
-    Painting,
-    find_inks,
-)
+from macs_core.labels.inks import BLACK, BLURRED, GREY, TRANSPARENT, WHITE, Painting, find_inks
 from macs_core.threads import ordered_map, usable_cores
 from macs_core.types import MEMBRANE, NOT_JUDGED, Array, Bytes, Mask
 

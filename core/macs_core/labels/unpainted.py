@@ -85,7 +85,7 @@ def _fractions(regions: Array, count: int) -> Array:
 
 
 def _is_edited_proposal(membrane: Mask, proposal: Mask) -> bool:
-    """Then what is missing was erased on purpose. A tracing never matches it pixel for pixel."""
+    """If a mask keeps the proposal's very edges, whatever it lacks was erased on purpose."""
     ours, theirs = (m[:, 1:] != m[:, :-1] for m in (membrane, proposal))
     return bool(ours.any() and theirs[ours].mean() > 0.75)
 

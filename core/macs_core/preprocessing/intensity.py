@@ -7,6 +7,7 @@ import numpy as np
 from macs_core.types import GREY_MEAN, GREY_STD, Array, Bytes
 
 MAX_SAMPLES = 16384
+"""Enough to know a mean and a standard deviation to about 1% of the latter."""
 STRIP_PX = 1 << 17
 """Working on this much at a time keeps the temporary copies in the processor's cache."""
 
@@ -31,7 +32,9 @@ def normalise(image: Array, levels: Levels) -> Bytes:
     strips = [slice(top, top + rows) for top in range(0, len(image), rows)]
     if image.dtype == np.uint8 and image.shape[1] % 2 == 0 and image.strides[1] == 1:
         single = to_grey(np.arange(256), *levels).astype(np.uint16)
-        pairs = (single[:, None] << 8 | single).ravel()  # One look-up serves two pixels.
+        # A table of all pairs of bytes maps two pixels in one look-up, which measures twice as
+        # quick. `test_normalising_bytes_by_table_equals_the_formula` has the plain version.
+        pairs = (single[:, None] << 8 | single).ravel()
         for strip in strips:
             pairs.take(image[strip].view(np.uint16), out=grey[strip].view(np.uint16), mode="wrap")
     else:

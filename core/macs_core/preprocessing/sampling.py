@@ -20,12 +20,7 @@ GRID_PX = 64
 
 
 def sample_tissue(
-    view: View,
-    count: int,
-    side_px: int,
-    seed: int,
-    extent: Box,
-    mask: VolumeMask | None,
+    view: View, count: int, side_px: int, seed: int, extent: Box, mask: VolumeMask | None
 ) -> list[Bytes]:
     """Up to `count` different normalised windows, in random order, with sides of 64 n model px."""
     step = max(int(32 * view.resampling), 32)

@@ -34,6 +34,8 @@ WINDOWS_PER_AXIS = 6
 SECTIONS = 6
 ENOUGH_WINDOWS = 16
 KEPT_WINDOWS = 48
+"""A section is sampled by 6 × 6 windows, and a volume by six sections. If fewer than 16 windows
+hold tissue, the search goes on. At most 48 are kept."""
 FAINTEST_TISSUE = 0.2
 """As a share of the amplitude of strong tissue. The emptiest cytoplasm of snemi3d has 0.3."""
 LEAST_SQUARES = 4
@@ -42,6 +44,7 @@ LONG_SEARCH_PX = 10**9
 READ_BYTES = 32 << 20
 BATCH_PX = 1 << 20
 SHORT_ROW_PX = 8192
+"""These three limit the memory and the number of reads. They do not change a result."""
 
 Place = tuple[int, Box]
 """The index of one of the surveyed volumes, and a window in it."""
@@ -194,7 +197,7 @@ def _survey(
 
 
 def _is_structured(squares: Squares) -> Mask:
-    """For each of a stack of windows: might it be tissue? Then it has a say in what tissue is."""
+    """Which of a stack of windows may be tissue. Only those set the bar for the rest."""
     usable = ~squares.cut
     near, far = ((values * usable).mean((1, 2)) for values in (squares.near, squares.far))
     structured = (near > 1.5 * LEAST_CORRELATION) | ((near > LEAST_CORRELATION) & (far > 0.03))
@@ -234,7 +237,7 @@ def is_sampled_whole(volume: Volume, resampling: float) -> bool:
 
 
 def _stacked(images: Iterator[Array]) -> Iterator[Array]:
-    """Neighbours of one shape and type, together: a small window costs less than a call does."""
+    """Stacks neighbours of one shape and type, as a NumPy call costs more than a small window."""
     for _, alike in groupby(images, lambda image: (image.shape, image.dtype)):
         for first in alike:
             yield np.stack([first, *islice(alike, BATCH_PX // first.size)])  # noqa: B031

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from macs_core.box import Box
-from macs_core.errors import require_choice
+from macs_core.errors import explained, require_choice
 from macs_core.grid import pad_to, repeat
 from macs_core.models.folder import Model, open_model
 from macs_core.models.graph import POOL_PX, PROBABILITY, VARIANCE, Runner, on_tiles, run_image
@@ -103,7 +103,7 @@ def has_bright_membranes(volumes: Sequence[Volume], whole: Survey) -> bool:
 
 
 def _is_bright(show: Show, pieces: "_Pieces", known_scale: float | None) -> bool:
-    """Each polarity is taken at its best scale. Binning helps a noisy image most."""
+    """Compares the doubt in each polarity at its best scale. A noisy image needs binning."""
     scale = known_scale or 1
     for steps in (1, 2), (0.5, 1, 2, 4):
         scales = pieces.possible(scale * step for step in steps)
@@ -126,7 +126,7 @@ def _best_scale(fit: Callable[[float], float], pieces: "_Pieces") -> float:
 def _scale_for(
     model: Model, guides: float, fit: Callable[[float], float], pieces: "_Pieces"
 ) -> float:
-    """Another model chooses between its usual scale and the one that the guide's choice implies."""
+    """`model` keeps its usual scale, or takes the one implied by the default model's, `guides`."""
     manifest, usual = model.manifest, model.manifest.resampling(None)
     implied = guides
     if manifest.pixel_size_range_nm:
@@ -217,8 +217,19 @@ def _open_probe(model: Model) -> Runner:
     from macs_core.models.cpu import CpuRunner
 
     outputs = [name for name in (PROBABILITY, VARIANCE) if name in model.manifest.outputs]
-    runner = CpuRunner(model.graph("float32"), outputs, usable_cores())
-    return on_tiles(runner, model.manifest.tile_px)
+
+    def tried(precision: str) -> Runner:
+        runner = on_tiles(
+            CpuRunner(model.graph(precision), outputs, usable_cores()), model.manifest.tile_px
+        )
+        run_image(runner, np.zeros((model.manifest.stride_px,) * 2, np.uint8))
+        return runner
+
+    with explained(f"openvino cannot run {model.manifest.name}"):
+        try:
+            return tried("float32")
+        except RuntimeError:  # On processors without AVX2, OpenVINO can run only our int8 graphs.
+            return tried("int8")
 
 
 def _sums(runner: Runner, stride_px: int, inverted: bool, prepared: Prepared) -> Array:

@@ -128,7 +128,7 @@ def gather(
 
 
 def _known_to_the_scorer(rounds: Sequence[Run], model: Model | None) -> dict[Key, Correction]:
-    """When another model is to learn, the last run's may hold the only copy of some labels."""
+    """What the model that scored the last run has learnt. It may have the only copy of a label."""
     try:
         scorer = find_model(rounds[0])
     except MacsError:

@@ -10,7 +10,7 @@ import lzma
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +21,7 @@ import tensorstore as ts
 from macs_core.errors import TransientError, is_transient
 from macs_core.threads import usable_cores
 from macs_core.types import Array
-from macs_core.volumes.kvstore import (
-    CONTEXT,
-    Files,
-    Json,
-    is_forbidden,
-    is_remote,
-    kvstore_spec,
-)
-from macs_core.volumes.volume import decoded
+from macs_core.volumes.kvstore import CONTEXT, Files, Json, is_forbidden, is_remote, kvstore_spec
 
 PRECOMPUTED = "neuroglancer_precomputed"
 PACKED: dict[str, Callable[[bytes], Any]] = {
@@ -53,6 +45,8 @@ class Pixels:
     labels: list[str]
     """The axes' names, in the order in which they are stored."""
     origin: tuple[int, ...] = ()
+    one_chunk: Any = None
+    """Like `array`, for slices within one chunk. It serves where `array` cannot do more at once."""
 
 
 def open_pixels(files: Files, driver: str, attributes: Json) -> Pixels:
@@ -71,11 +65,12 @@ def open_pixels(files: Files, driver: str, attributes: Json) -> Pixels:
     turned = store.T if driver in ("n5", PRECOMPUTED) else store
     chunks = [n or 1 for n in turned.chunk_layout.read_chunk.shape or ()]
     array: Any = turned.translate_to[0]
+    one_chunk = None
     if driver == PRECOMPUTED and _has_packed_chunks(files, attributes, store):
-        array = _ByChunk(array, chunks, _unpacker(files, store))
+        array = one_chunk = _Sliced(array, _unpacker(files, store))
     elif is_remote(files.address):
-        array = _ByChunk(array, chunks, _forbidden_as_absent(array, spec), whole_first=True)
-    return Pixels(array, chunks, list(store.domain.labels), tuple(turned.origin))
+        one_chunk = _Sliced(array, _forbidden_as_absent(array, spec))
+    return Pixels(array, chunks, list(store.domain.labels), tuple(turned.origin), one_chunk)
 
 
 def _open(spec: Json) -> ts.TensorStore:
@@ -86,51 +81,18 @@ def _open(spec: Json) -> ts.TensorStore:
     return ts.open(spec, read=True, context=CONTEXT).result()
 
 
-class _ByChunk:
-    """Slices like `array`, and gets each chunk from `read`.
+class _Sliced:
+    """Has the shape and type of `array`, and gets each slice of it from `read`."""
 
-    With `whole_first`, it does so only where a server has forbidden a part of the slice.
-    """
-
-    def __init__(
-        self,
-        array: Any,
-        chunks: list[int],
-        read: Callable[[Index], Array],
-        whole_first: bool = False,
-    ) -> None:
-        self._array, self._chunks, self._read, self._whole_first = array, chunks, read, whole_first
-        self.shape, self.dtype, self._token = array.shape, array.dtype.numpy_dtype, object()
+    def __init__(self, array: ts.TensorStore, read: Callable[[Index], Array]) -> None:
+        self.shape, self.dtype, self._read = array.shape, array.dtype.numpy_dtype, read
 
     def __getitem__(self, index: tuple[int | slice, ...]) -> Array:
-        if self._whole_first:
-            try:
-                return np.asarray(self._array[index].read().result())
-            except ValueError as error:
-                if not is_forbidden(error):
-                    raise
-        spans = [
-            range(n)[i] if isinstance(i, slice) else range(i, i + 1)
-            for i, n in zip(index, self.shape, strict=True)
-        ]
-        out = np.empty(list(map(len, spans)), self.dtype)
-        starts = (
-            range(s.start // n * n, s.stop, n) for s, n in zip(spans, self._chunks, strict=True)
+        spans = (i if isinstance(i, slice) else slice(i, i + 1) for i in index)
+        place = tuple(
+            slice(*span.indices(n)[:2]) for span, n in zip(spans, self.shape, strict=True)
         )
-        for start in product(*starts):
-            stop = np.minimum(np.add(start, self._chunks), self.shape).tolist()
-            place = tuple(map(slice, start, stop))
-            chunk = decoded((self._token, start), lambda: self._read(place))  # noqa: B023
-            shared = [
-                (max(a, s.start), min(b, s.stop))
-                for a, b, s in zip(start, stop, spans, strict=True)
-            ]
-            inside, source = (
-                tuple(slice(a - o, b - o) for (a, b), o in zip(shared, origin, strict=True))
-                for origin in ([s.start for s in spans], start)
-            )
-            out[inside] = chunk[source]
-        return out[tuple(slice(None) if isinstance(i, slice) else 0 for i in index)]
+        return self._read(place)[tuple(slice(None) if isinstance(i, slice) else 0 for i in index)]
 
 
 def _forbidden_as_absent(array: ts.TensorStore, spec: Json) -> Callable[[Index], Array]:

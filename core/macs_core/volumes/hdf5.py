@@ -21,6 +21,7 @@ from macs_core.volumes.spacing import from_attributes
 from macs_core.volumes.volume import Volume, from_chunks, identify_files
 
 MIN_CACHED_CHUNK = 1 << 14
+"""In pixels. h5py reads smaller chunks quicker than our cache can, one call at a time."""
 MAX_NESTING = 16
 
 

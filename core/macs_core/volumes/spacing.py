@@ -12,27 +12,18 @@ from macs_core.errors import require
 from macs_core.volumes.volume import UNKNOWN, Spacing, Volume
 
 PLAUSIBLE_NM = (0.25, 100.0)
+"""Wider than any EM of tissue, and far below the sizes that screens and printers imply."""
 _UNITS = {
-    0.1: ("å", "a", "angstrom"),
-    1e-3: ("pm", "picometer"),
-    1.0: ("nm", "nanometer", "nanometers", "nanometre", "nanometres"),
-    1e3: (
-        "um",
-        "µm",
-        "μm",
-        "\\u00b5m",
-        "micron",
-        "microns",
-        "micrometer",
-        "micrometers",
-        "micrometre",
-    ),
-    1e6: ("mm", "millimeter"),
-    1e7: ("cm", "centimeter"),
-    2.54e7: ("inch",),
-    1e9: ("m", "meter"),
+    1e-3: "pm picometer",
+    0.1: "å a angstrom",
+    1.0: "nm nanometer nanometers nanometre nanometres",
+    1e3: "um µm μm \\u00b5m micron microns micrometer micrometers micrometre",
+    1e6: "mm millimeter",
+    1e7: "cm centimeter",
+    2.54e7: "inch",
+    1e9: "m meter",
 }
-_NANOMETRES = {name: factor for factor, names in _UNITS.items() for name in names}
+_NANOMETRES = {name: factor for factor, names in _UNITS.items() for name in names.split()}
 
 
 def nanometres(value: Any, unit: object) -> float | None:

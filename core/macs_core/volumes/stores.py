@@ -4,18 +4,19 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from macs_core.box import Box
 from macs_core.errors import require
-from macs_core.types import Triple
+from macs_core.types import Array, Triple
 from macs_core.volumes.arrays import array_volume, resolve_axes
 from macs_core.volumes.chunks import PRECOMPUTED, open_pixels
 from macs_core.volumes.containers import choose_array
-from macs_core.volumes.kvstore import Files, Json, files_below, is_remote, zip_around
+from macs_core.volumes.kvstore import Files, Json, files_below, is_forbidden, is_remote, zip_around
 from macs_core.volumes.spacing import from_attributes, nanometres, spacing_of
-from macs_core.volumes.volume import Spacing, Volume, identify_files
+from macs_core.volumes.volume import Spacing, Volume, from_chunks, identify_files
 
 FORMATS = {"zarr": "Zarr v2", "zarr3": "Zarr v3", "n5": "N5", PRECOMPUTED: "precomputed"}
 SAMPLED_PLACES = 16
@@ -84,16 +85,11 @@ def _open_array(address: str, group_address: str | None, level: str) -> Volume:
         archive = zip_around(address)
         return identify_files([archive] if archive else files_below(address))
 
-    volume = array_volume(
-        pixels.array,
-        address,
-        ("OME-" if ome else "") + FORMATS[str(driver)],
-        identify,
-        axes=axes,
-        chunks=pixels.chunks,
-        spacing_nm=spacing,
-        offset=(z, y, x),
-    )
+    kind = ("OME-" if ome else "") + FORMATS[str(driver)]
+    as_volume = partial(array_volume, name=address, format=kind, identify=identify, axes=axes)
+    volume = as_volume(pixels.array, chunks=pixels.chunks, spacing_nm=spacing, offset=(z, y, x))
+    if pixels.one_chunk is not None:
+        volume = _by_chunk(volume, as_volume(pixels.one_chunk), pixels.one_chunk is pixels.array)
     if not ome and driver != PRECOMPUTED:
         shape = pixels.array.shape
         letters = zip(resolve_axes(axes, shape)[order], shape[order], strict=True)
@@ -101,6 +97,23 @@ def _open_array(address: str, group_address: str | None, level: str) -> Volume:
             stacked = "z" if length == volume.shape[0] > 1 else ""
             volume.stored_axes[label or f"d{i}"] = letter if letter in "yx" else stacked
     return replace(volume, identify_chunks=identify_chunks)
+
+
+def _by_chunk(volume: Volume, one_chunk: Volume, always: bool) -> Volume:
+    """Reads chunk by chunk: always, or only where a server has forbidden a part of the box."""
+    pieces = from_chunks(
+        volume.chunks, lambda at: one_chunk.fetch(Box.at(at, volume.chunks) & volume.box)
+    )
+
+    def fetch(box: Box) -> Array:
+        try:
+            return volume.fetch(box)
+        except ValueError as error:
+            if not is_forbidden(error):
+                raise
+        return pieces(box)
+
+    return replace(volume, fetch=pieces if always else fetch)
 
 
 def _describe(files: Files) -> tuple[str | None, Json]:

@@ -13,13 +13,7 @@ from macs_core.box import Box, ceil_div
 from macs_core.errors import require
 from macs_core.types import Array, Triple
 from macs_core.volumes.tiff_spacing import tiff_spacing
-from macs_core.volumes.volume import (
-    Volume,
-    by_section,
-    from_chunks,
-    identify_files,
-    read_raw,
-)
+from macs_core.volumes.volume import Volume, by_section, from_chunks, identify_files, read_raw
 
 Plane = Callable[[Box], Array]
 """Reads a box of one image as (y, x, samples)."""

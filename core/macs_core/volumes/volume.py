@@ -22,6 +22,7 @@ from macs_core.types import Array, Triple
 MAX_SIDE_PX = 1 << 21
 MAX_PIXELS = 10**15
 MAX_CHUNK_BYTES = 1 << 30
+"""Beyond any real volume, so that a damaged header is refused before it fills the memory."""
 CACHE_BYTES = 128 << 20
 BAND_BYTES = 16 << 20
 

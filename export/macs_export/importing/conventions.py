@@ -18,6 +18,7 @@ from macs_export.importing.onnx_file import Graph, measure_halo
 
 MIN_TILE_PX = 64
 CONVINCING_DICE = 0.55
+"""Below this, agreement with our own model is too weak to overrule the usual reading."""
 MARGIN = 0.03
 """By how much another reading must beat the usual one."""
 

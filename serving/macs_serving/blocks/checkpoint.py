@@ -1,26 +1,16 @@
 """How far one output of a job has come. Blocks finish in order, so a count of pixels says it."""
 
+import json
 import math
 import shutil
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
-
-from pydantic import BaseModel, TypeAdapter
+from typing import Any, Self
 
 from macs_core.staging import write_whole
 from macs_core.types import Triple
 from macs_serving.blocks.task import DONE_PX, Block, Counts
-
-
-class _Entry(BaseModel):
-    key: str
-    shape: Triple
-    counts: dict[str, int]
-
-
-_FILE = TypeAdapter(dict[str, _Entry])
 
 
 @dataclass
@@ -41,18 +31,18 @@ class Checkpoint:
         With `any_shape`, a job keeps the blocks that it began with. Without, it starts again if
         they are larger than `shape`: the user has asked for less, perhaps as memory ran out.
         """
-        old = _read(file).get(output.name)
-        fits = old and (any_shape or math.prod(old.shape[1:]) <= math.prod(shape[1:]))
-        if old and fits and old.key == key and old.counts and output.exists():
-            return cls(file, output, key, old.shape, Counter(old.counts))
+        old_key, old_shape, counts = _read(file).get(output.name, ("", shape, {}))
+        fits = any_shape or math.prod(old_shape[1:]) <= math.prod(shape[1:])
+        if fits and old_key == key and counts and output.exists():
+            return cls(file, output, key, tuple(old_shape), Counter(counts))
         (fresh := cls(file, output, key, shape)).restart(shape)
         return fresh
 
     @classmethod
     def of_shard(cls, file: Path, output: Path, key: str, shape: Triple) -> Self:
         """The output is shared with other shards, and so is never cleared."""
-        old = _read(file).get(output.name)
-        return cls(file, output, key, shape, Counter(old.counts if old and old.key == key else {}))
+        old_key, _, counts = _read(file).get(output.name, ("", shape, {}))
+        return cls(file, output, key, shape, Counter(counts if old_key == key else {}))
 
     def covers(self, block: Block) -> bool:
         return block.position + block.write.size <= self.counts[DONE_PX]
@@ -66,9 +56,9 @@ class Checkpoint:
         self.output.unlink(missing_ok=True)
 
     def save(self) -> None:
-        entry = _Entry(key=self.key, shape=self.shape, counts=self.counts)
-        write_whole(self.file, _FILE.dump_json(_read(self.file) | {self.output.name: entry}))
+        entry = {self.output.name: (self.key, self.shape, self.counts)}
+        write_whole(self.file, json.dumps(_read(self.file) | entry).encode())
 
 
-def _read(file: Path) -> dict[str, _Entry]:
-    return _FILE.validate_json(file.read_bytes()) if file.exists() else {}
+def _read(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}

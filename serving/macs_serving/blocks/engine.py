@@ -1,16 +1,30 @@
-"""Does a task's remaining blocks, shows progress, and saves it from time to time."""
+"""Opens the workers, does a task's remaining blocks, and saves it from time to time."""
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
+from macs_core.errors import needs_extra
 from macs_core.memory import note_freed
 from macs_core.progress import log, progress
+from macs_serving.blocks.helpers import Helpers
 from macs_serving.blocks.task import DONE_PX, Block, BlockGrid, Task
-from macs_serving.blocks.workers import Workers
+from macs_serving.blocks.workers import Resources, Workers
 
 SAVE_SECONDS = 5.0
+
+
+@contextmanager
+def open_workers(resources: Resources, can_use_gpus: bool = False) -> Iterator[Workers]:
+    if resources.cluster is None:
+        yield Helpers(resources.local_threads)
+        return
+    with needs_extra("cluster"):
+        from macs_serving.blocks.cluster.connection import connected
+        from macs_serving.blocks.cluster.pool import Cluster
+    with connected(resources.cluster), closing(Cluster(resources, can_use_gpus)) as cluster:
+        yield cluster
 
 
 def run_task(task: Task[Any], grid: BlockGrid, workers: Workers, title: str, name: str) -> int:

@@ -14,8 +14,7 @@ from macs_core.staging import job_key
 from macs_core.threads import gpu_count
 from macs_core.types import Array, Triple
 from macs_serving.blocks.checkpoint import Checkpoint
-from macs_serving.blocks.choosing import open_workers
-from macs_serving.blocks.engine import run_task
+from macs_serving.blocks.engine import open_workers, run_task
 from macs_serving.blocks.task import DONE_PX, Block, BlockGrid, Counts, Services, Task
 from macs_serving.blocks.workers import Resources, Workers
 from macs_serving.inference.plan import Plan

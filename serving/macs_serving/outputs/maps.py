@@ -24,6 +24,7 @@ from macs_serving.blocks.shards import Shard
 KEY = "macs_deploy"
 CHUNK_PX = 1024
 SMALLEST_CHUNK_PX = 64
+"""Blocks are multiples of this, so that no two of them write to one chunk."""
 
 
 def stored_key(path: Path) -> str | None:

@@ -10,7 +10,9 @@ _EXTREMES = slice(len(RANKING), len(RANKING) + len(EXTREMES))
 _DESCRIPTOR = slice(_EXTREMES.stop, len(CHANNELS))
 
 OUTLIER_SIGMAS = 3.5
+"""Beyond this, a candidate counts as an artefact. `benchmarks/uncertainty.py` tests it."""
 ORDINARY_SIGMAS = 1.0
+"""A patch that is chosen for its score alone has to stay within this."""
 LIKENESS = 0.02
 """The share of the candidates, nearest first, that count as being like a rejected patch."""
 MAX_CLUSTERS = 256
@@ -23,7 +25,7 @@ def _standardised_extremes(rows: Array, reference: Array) -> Array:
         np.column_stack([-r[:, 0], r[:, 1], -np.log(r[:, 2] + 0.5), np.log(r[:, 3] + 0.5)])
         for r in (rows[:, _EXTREMES], reference[:, _EXTREMES])
     )
-    # From the inner side only: a thin fold touches many patches, and they all lie on the outer one.
+    # Centre and spread come from the lower percentiles alone: artefacts fill the upper ones.
     inner, centre = np.percentile(usual, [7, 31], axis=0)
     sigma = np.maximum(centre - inner, (4.0, 4.0, 0.08, 0.08))
     scores: Array = (values - centre) / sigma - 0.5
@@ -58,7 +60,8 @@ def cluster_orders(
     nearest, seeds = taken, []
     for draw in range(min(k, len(points), MAX_CLUSTERS)):  # k-means++
         chances = weights * np.where(np.isfinite(nearest), nearest, 1.0) + 1e-30
-        # Each patch has its own luck, so slightly different scores draw the same patches.
+        # The random number comes from the patch's position, so rounding in the scores cannot
+        # change which patches are drawn.
         seeds.append(np.argmax(np.log(uniform(serial, (seed << 16) + draw + 1)) / chances))
         nearest = np.minimum(nearest, np.square(points - points[seeds[-1]]).sum(1))
 

@@ -18,6 +18,7 @@ from macs_serving.scoring.quadrants import CHANNELS, RANKING, covered
 from macs_serving.scoring.store import file_shape, open_scores
 
 MIN_TISSUE = 0.85
+"""A patch of 4 × 4 squares may have two that are in doubt, as empty cytoplasm often is."""
 MIN_TISSUE_IF_ALONE = 0.5
 """Empty cytoplasm looks like resin, and a section of one patch offers no other to take."""
 MINIMA = [CHANNELS.index(name) for name in ("darkest", "smoothest")]

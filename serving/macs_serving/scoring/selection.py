@@ -101,7 +101,7 @@ def choose(
         if len(some := clean[:MAX_CLUSTERED]):
             centres, serial = _describe_earlier(grids, done), pool["serial"][some]
             orders = cluster_orders(rows[some], _weights(rows[some, 0]), serial, centres, k, seed)
-            # Not by the sections' thickness, so that metadata alone never changes a first queue.
+            # A count, and not a distance in nm: a file then gives one queue with or without sizes.
             spacing = NEARBY_SECTIONS if settings.nearby is None else settings.nearby
             queue.fill([map(int, some[order]) for order in orders], spacing)
             queue.fill([map(int, clean)])

@@ -130,4 +130,4 @@ def test_faults_are_named(stack, masks):
     with pytest.raises(MacsError, match="nothing is marked"):
         loaded(save_dataset(Path("blank"), stack, masks * False))
     with pytest.raises(MacsError, match="unclear which value"):
-        loaded(save_dataset(Path("odd"), 255 - stack, masks), contrast="dark")
+        loaded(save_dataset(Path("odd"), 255 - stack, masks), membranes="dark")

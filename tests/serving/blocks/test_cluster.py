@@ -90,11 +90,11 @@ class TestOnOneCluster:
         np.testing.assert_array_equal(read_zarr("out.zarr"), single)
 
     def test_a_volume_that_cannot_be_read_does_not_stop_the_batch(self, stack, stack_file):
-        save_store("damaged.zarr", np.tile(stack, (8, 1, 1)), "zarr", [1, 330, 460])
-        Path("damaged.zarr/1.0.0").write_text("no chunk")
+        save_store("damaged.zarr", np.tile(stack, (8, 1, 1)), "zarr", [1, 64, 64])
+        Path("damaged.zarr/2.0.0").write_text("no chunk")
         run = score(["damaged.zarr", stack, stack_file], cluster="auto", workers=1)
         assert [v.name for v in run.record.volumes] == [str(stack_file)]
-        assert "at 1:2" in run.record.failed[str(Path("damaged.zarr").resolve())]
+        assert "at 2:3" in run.record.failed[str(Path("damaged.zarr").resolve())]
         assert "not arrays" in run.record.failed["<array 2>"]
 
     def test_another_program_joins_it_by_its_address(self, stack_file):

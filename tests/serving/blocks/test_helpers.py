@@ -97,14 +97,14 @@ def test_a_helper_that_dies_stops_the_job_and_it_can_go_on(hiring, stack_file, m
 def test_a_fault_in_one_volume_of_a_batch_leaves_the_helpers_fit_for_the_next(
     hiring, stack, stack_file
 ):
-    save_store("damaged.zarr", np.tile(stack, (8, 1, 1)), "zarr", [1, 330, 460])
-    Path("damaged.zarr/1.0.0").write_text("no chunk")
+    save_store("damaged.zarr", np.tile(stack, (8, 1, 1)), "zarr", [1, 64, 64])
+    Path("damaged.zarr/2.0.0").write_text("no chunk")
     plain = score(stack_file, **JOB)
     batches = hiring()
     run = score(["damaged.zarr", stack_file], **JOB)
     assert batches
     (reason,) = run.record.failed.values()
-    assert "damaged.zarr at 1:2" in reason
+    assert "damaged.zarr at 2:3" in reason
     assert run.queue == plain.queue
 
 

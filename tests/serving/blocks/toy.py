@@ -11,8 +11,7 @@ from scipy import ndimage
 from macs_core.staging import whole_file
 from macs_core.volumes import open_volume
 from macs_serving.blocks import helpers
-from macs_serving.blocks.choosing import open_workers
-from macs_serving.blocks.engine import run_task
+from macs_serving.blocks.engine import open_workers, run_task
 from macs_serving.blocks.shards import Shard
 from macs_serving.blocks.task import BlockGrid, Task
 from macs_serving.blocks.workers import Resources
@@ -60,7 +59,8 @@ def main(mode, shard="1/1"):
     )
     with open_workers(Resources(cluster="local") if mode == "ray" else Resources(2)) as workers:
         workers.start(task, region.size)
-        print(run_task(task, grid, workers, "Smoothing", volume.name))
+        left = run_task(task, grid, workers, "Smoothing", volume.name)
+    print(left)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,11 @@ def test_overlaps_and_mask_vi_match_their_definitions(seed):
     assert result["dice"] == pytest.approx(2 * (p & t).sum() / (p.sum() + t.sum()))
     assert result["iou"] == pytest.approx((p & t).sum() / (p | t).sum())
     assert (result["precision"], result["recall"]) == pytest.approx((t[p].mean(), p[t].mean()))
-    assert result["vi_mask"] == mask_vi(confusion(predicted, label)) == pytest.approx(slow_vi(p, t))
+    assert (
+        result["vi_mask"]
+        == mask_vi(confusion(predicted, label, label != 128))
+        == pytest.approx(slow_vi(p, t))
+    )
 
 
 def test_cell_vi_sees_merges_and_splits_but_not_width():

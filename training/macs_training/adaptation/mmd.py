@@ -9,6 +9,7 @@ from macs_core.types import Array
 BANDWIDTHS = (0.25, 0.5, 1.0, 2.0, 4.0)
 """As multiples of the median distance, so that they need no tuning to a network's scale."""
 PUBLISHED_TEMPERATURE = 0.01
+"""The λ of the paper's own code."""
 
 
 def squared_mmd(a: Array, b: Array) -> float:

@@ -31,7 +31,7 @@ KEPT_MARGIN_PX = 32
 REPLAY_WINDOWS = 32
 WORTHWHILE_DICE = 0.005
 HARMFUL_DICE = 0.02
-"""On held-out labels. Seeds alone move Dice by about the first figure."""
+"""A gain and a loss on held-out labels. Between seeds, Dice varies by about the first."""
 
 
 class FineTuning:

@@ -18,6 +18,7 @@ from macs_training.recipe import Recipe
 LEARNING_RATE = 2e-3
 ZOOM = (1 / 1.15, 1.15)
 REPLAY_WEIGHT = 0.8
+"""How much a replayed pixel counts beside a labelled one. These three were chosen on `val`."""
 REPLAY_BELOW_PX = 64 * 128**2
 """With more labelled pixels than this, the labels alone cover the volume well enough."""
 CHECK_SHARE = 0.4
@@ -78,7 +79,7 @@ def tune(
     before, first = window_dice(network, held), round(CHECK_SHARE * settings.steps)
     train(kept, first, settings.seed)
     after = window_dice(network, held)
-    train(everything, settings.steps - first, settings.seed ^ 1 << 31)
+    train(everything, settings.steps - first, (settings.seed + 2**31) % 2**32)
     return before, after
 
 

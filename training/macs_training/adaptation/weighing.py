@@ -14,6 +14,7 @@ METHODS = ("default", "macs", "equal")
 TARGET_PATCHES = 128
 CHECK_WINDOWS = 6
 NEGLIGIBLE = 0.02
+"""A source with less weight moves the probability by at most 0.02, so it is not run."""
 FAR = 0.2
 """A squared MMD beyond this, from every source, earns a warning."""
 
@@ -45,7 +46,8 @@ def judge(
 
 
 def _fault(member: Member, images: Sequence[Bytes]) -> str | None:
-    """A network that has learnt nothing sees all domains alike, so its distance is the smallest."""
+    """Why a source is useless, if so. Its distance cannot tell: a network that has learnt nothing
+    sees all domains alike, and so would seem the nearest."""
     maps = [member.predict(image[:256, :256]) for image in images]
     p = np.concatenate([m.ravel() for m in maps])
     grey = np.concatenate(

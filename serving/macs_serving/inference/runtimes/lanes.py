@@ -22,8 +22,8 @@ LANES = 3
 T = TypeVar("T")
 
 _driver = ThreadPoolExecutor(1)
-"""One thread gives every program its orders. Allocating may wait for the whole GPU, which would
-void another thread's capture, and PyTorch plans each convolution anew for each thread."""
+"""All programs are set up and captured on this one thread. An allocation on any other could spoil
+a capture that is under way, and PyTorch would plan each convolution anew for each thread."""
 
 
 class Layout(NamedTuple):

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from macs_core.errors import require
+from macs_core.errors import explained, require
 from macs_core.models.graph import Runner as Run
 from macs_core.types import Tensors
 from macs_export.ensemble import load_module
@@ -23,7 +23,8 @@ class Runner:
         )
         module = specialise(load_module(request.model), request.outputs, request.choice.precision)
         self._device = device
-        module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with explained(f"PyTorch cannot use {device}"):
+            module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._run: Run = partial(_eager, module, device)
         if device.startswith("cuda"):
             from macs_serving.inference.runtimes.torch_cuda import open_lanes
