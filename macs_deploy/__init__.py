@@ -10,7 +10,7 @@ from macs_deploy.api.about import demo, doctor, info
 from macs_deploy.api.adaptation import adapt, distill, weigh
 from macs_deploy.api.models import evaluate, export, import_model, train
 from macs_deploy.api.rounds import finetune, queue, review, simulate
-from macs_deploy.api.volumes import predict, score, select
+from macs_deploy.api.volumes import predict, score, segment, select, view
 
 __all__ = [
     "MacsError",
@@ -28,8 +28,10 @@ __all__ = [
     "queue",
     "review",
     "score",
+    "segment",
     "select",
     "simulate",
     "train",
+    "view",
     "weigh",
 ]

@@ -18,6 +18,10 @@ class BadVolume(MacsError):
     """The fault lies in one volume and will be there next time too, so a batch may skip it."""
 
 
+class Busy(MacsError):
+    """Another job is writing the same output."""
+
+
 class TransientError(MacsError):
     """The machine or the network failed. The same job may well succeed when it is run again."""
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from macs_core import __version__
-from macs_core.errors import MacsError, TransientError, explained, require
+from macs_core.errors import Busy, MacsError, TransientError, explained, require
 from macs_core.volumes import Volume
 
 KEY_LENGTH = 16
@@ -130,7 +130,7 @@ def staged(
                     shutil.rmtree(folder, ignore_errors=True)
                 raise
     except Timeout as error:
-        raise MacsError(f"Another job is writing {out}. Wait, or choose another name.") from error
+        raise Busy(f"Another job is writing {out}. Wait, or choose another name.") from error
     except OSError as error:
         file = Path(error.filename) if isinstance(error.filename, str) else None
         full = error.errno in WRITE_ERRORS or str(error).endswith(" written")  # NumPy's wording.

@@ -114,7 +114,6 @@ def export(
     return open_model(source.path)
 
 
-@needs_extra("train")
 def evaluate(
     dataset: PathLike,
     *,
@@ -126,11 +125,11 @@ def evaluate(
     device: str = AUTO,
     precision: str = AUTO,
 ) -> dict[str, Any]:
-    """Measure Dice, IoU, precision, recall and variation of information."""
+    """Measure a model's membranes and segments against labelled data."""
     from macs_core.labels.datasets import load_dataset
     from macs_core.models.folder import open_model
-    from macs_serving.inference.evaluation import evaluate_on
     from macs_serving.inference.runtimes.catalogue import Choice
+    from macs_serving.segmentation.evaluation import evaluate_on
 
     predictor, choice = open_model(model), Choice(runtime, device, precision)
     return evaluate_on(

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from macs_core.defaults import AUTO, PATCH_PX, SEED, STRATEGY, K
+from macs_core.defaults import AUTO, PATCH_PX, SEED, STRATEGY, THRESHOLD, K
+from macs_core.errors import require
 from macs_core.progress import log
 from macs_deploy.api import as_list
 
@@ -154,3 +155,78 @@ def predict(
         if not summary["complete"]:
             log.info("%s will appear when the last shard has finished.", out)
     return summary | {"total_s": round(time.monotonic() - started, 3)}
+
+
+def segment(
+    volume: VolumeLike,
+    out: PathLike,
+    *,
+    map: VolumeLike = None,
+    threshold: float = THRESHOLD,
+    two_d: bool = False,
+    voxels: str = AUTO,
+    model: ModelLike | None = None,
+    runtime: str = AUTO,
+    device: str = AUTO,
+    precision: str = AUTO,
+    roi: str | None = None,
+    mask: VolumeLike = None,
+    pixel_size: float | None = None,
+    membranes: str = AUTO,
+    threads: int | None = None,
+    block: int | None = None,
+    shard: str | None = None,
+    cluster: str | None = None,
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """Find the neurons, and write their ids in the volume's shape.
+
+    `map` is a membrane map to use in place of predicting one. A higher `threshold` joins more.
+    `two_d` is for separate images, and `voxels` ("thick" or "cubic") overrides the choice of
+    method. The map, fragments, graph, table and report go into the folder `OUT-details`.
+    """
+    from macs_core.models.folder import open_model
+    from macs_core.preprocessing.target import Target
+    from macs_core.volumes import open_volume
+    from macs_serving.blocks.shards import Shard
+    from macs_serving.blocks.workers import Resources
+    from macs_serving.inference.prediction import Prediction
+    from macs_serving.inference.runtimes.catalogue import Choice
+    from macs_serving.segmentation.job import Segmentation
+
+    require(map is None or model is None, "Give --map or --model, but not both.")
+    started, resources = time.monotonic(), Resources(threads, block, cluster, workers)
+    part, choice = (
+        Shard.parse("1/1" if shard is None else shard),
+        Choice(runtime, device, precision),
+    )
+    target = Target.open(volume, roi, mask, pixel_size, membranes)
+    source = (
+        Prediction(target, open_model(model), {}, choice, resources, part)
+        if map is None
+        else open_volume(map)
+    )
+    job = Segmentation(
+        target, Path(out).resolve(), source, threshold, voxels, two_d, resources, part
+    )
+    return job.run() | {"total_s": round(time.monotonic() - started, 3)}
+
+
+def view(
+    volume: VolumeLike,
+    layers: VolumeLike = None,
+    *more: VolumeLike,
+    pixel_size: float | None = None,
+    port: int = 0,
+    browser: bool = True,
+) -> Any:
+    """Look at a volume in Neuroglancer, with maps, segments and queues over it.
+
+    Returns the `neuroglancer.Viewer`, which serves on the loopback address until Python ends.
+    """
+    from macs_core.preprocessing.target import Target
+    from macs_serving.viewer import open_viewer
+
+    return open_viewer(
+        Target.open(volume, pixel_size=pixel_size), [*as_list(layers), *more], port, browser
+    )

@@ -81,6 +81,23 @@ add(
     out=option(Path, "OUT.zarr (OME-Zarr) or OUT.tif (BigTIFF)."),
     uncertainty=option(Path, "Also write each pixel's score here."),
 )
+add(
+    api.segment,
+    output.show,
+    out=option(Path, "OUT.zarr (OME-Zarr) or OUT.tif (BigTIFF)."),
+    map=option(str, "A membrane map of the volume, such as predict's.", "predicted first"),
+    threshold=option(float, "From 0 to 1. Higher joins more: fewer splits, but more merges."),
+    two_d=Annotated[bool, Option("--2d", help="The sections are separate images.")],
+    voxels=option(str, "auto, thick (sections) or cubic (as from FIB-SEM)."),
+)
+add(
+    api.view,
+    output.keep_serving,
+    layers=Annotated[list[str], Argument(help="Maps, segments and run folders.")],
+    port=option(int, "Where to listen, on this machine only.", "any free port"),
+    browser=option(bool, "Open the address in a browser."),
+)
+add(api.evaluate, output.show)
 add(api.info, output.show, path=Annotated[str, Argument(help="A volume, model or run.")])
 add(api.doctor, output.show_doctor)
 add(api.demo, output.show_run, out=option(Path, "The folder to write."))
@@ -167,4 +184,3 @@ add(
     model=Annotated[Path, Argument(help="A model folder.")],
     sample=option(str, "A volume to calibrate int8 on."),
 )
-add(api.evaluate, output.show, MODELS)

@@ -1,6 +1,9 @@
 """How commands print what the API returns."""
 
 import json
+import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,14 @@ PARTLY_FAILED = 3
 
 def show_files(files: list[Path], as_json: bool) -> None:
     show({"files": list(map(str, files))}, as_json, "\n".join(map(str, files)))
+
+
+def keep_serving(viewer: Any, as_json: bool) -> None:
+    address = viewer.get_viewer_url()
+    show({"address": address}, as_json, f"Open {address}\nPress Ctrl-C to stop.")
+    sys.stdout.flush()
+    with suppress(KeyboardInterrupt):
+        threading.Event().wait()
 
 
 def show_curves(facts: dict[str, Any], as_json: bool) -> None:

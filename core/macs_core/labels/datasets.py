@@ -50,6 +50,8 @@ class Dataset:
     has_splits: bool
     membranes: str
     """Dark or bright, in the images as they are stored."""
+    neurons: Array | None = None
+    """(z, y, x), if the dataset is a stack whose ids follow each neuron through its sections."""
 
     @property
     def digest(self) -> str:
@@ -111,7 +113,27 @@ def load_dataset(
     width_px = membrane_width_px or (MEMBRANE_NM / size if size else MEMBRANE_PX)
     masks = _decode(saved, names, width_px, folder)
     sections = [Section(*p, e.grey, m) for p, (_, e), m in zip(places, saved, masks, strict=True)]
-    return Dataset(root.name, sections, size, has_splits, whole.membranes)
+    return Dataset(
+        root.name, sections, size, has_splits, whole.membranes, _neurons(folder, volumes)
+    )
+
+
+def _neurons(folder: Path, images: list[Volume]) -> Array | None:
+    """Ids that were numbered in each section by itself seldom agree with the next section's."""
+    entries = [p for p in sorted(folder.iterdir()) if p.name.lower().split(".")[0] in ID_NAMES]
+    if len(images) > 1 or images[0].shape[0] == 1 or not entries:
+        return None
+    labels = open_volume(entries[0], stored=True)
+    ids = labels.read_channels(labels.box)
+    if (
+        ids.shape != images[0].shape
+        or ids.dtype.kind == "f"
+        or len(np.unique(ids[:, ::4, ::4])) <= 6
+    ):
+        return None
+    both = (ids[1:] > 0) & (ids[:-1] > 0)
+    continued, coherent = (ids[1:] == ids[:-1])[both], (ids[..., 1:] == ids[..., :-1]).mean()
+    return ids if continued.sum() > both.sum() / 2 and coherent > 0.8 else None
 
 
 def _decode(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 from macs_core.box import Box
 from macs_core.defaults import AUTO
@@ -21,6 +21,7 @@ from macs_serving.inference.plan import Plan
 from macs_serving.inference.result import Inferred, infer, usual_image_shapes
 from macs_serving.inference.runtimes.catalogue import Choice
 from macs_serving.inference.runtimes.engine import Engine
+from macs_serving.outputs.maps import Sink
 
 GPU_THREADS = (4, 16)
 """A GPU job takes helpers from the first number of threads on, and at most the second."""
@@ -28,14 +29,6 @@ GPU_THREADS = (4, 16)
 Reduce = Callable[[Inferred], Array]
 """What to keep of a section's outputs. It runs where the graph's results are, and is pickled."""
 Outcome = tuple[Coverage, list[Array]]
-
-
-class Sink(Protocol):
-    def put(self, box: Box, values: Array) -> None:
-        """Called from several threads, and perhaps again for the same box after a restart."""
-
-    def flush(self) -> None:
-        """Make everything put so far last."""
 
 
 class Inference(Task[Outcome]):

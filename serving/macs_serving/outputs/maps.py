@@ -1,11 +1,11 @@
-"""Writers of uint8 maps in the volume's shape: OME-Zarr and BigTIFF."""
+"""Writers of uint8 maps, and of ids, in the volume's shape: OME-Zarr and BigTIFF."""
 
 import json
 import math
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorstore as ts
@@ -25,6 +25,14 @@ KEY = "macs_deploy"
 CHUNK_PX = 1024
 SMALLEST_CHUNK_PX = 64
 """Blocks are multiples of this, so that no two of them write to one chunk."""
+
+
+class Sink(Protocol):
+    def put(self, box: Box, values: Array) -> None:
+        """One section, or several. Called from several threads, and perhaps again for a box."""
+
+    def flush(self) -> None:
+        """Make everything put so far last."""
 
 
 def stored_key(path: Path) -> str | None:
@@ -48,11 +56,19 @@ def check_output(path: Path, shard: Shard, volume: Volume) -> None:
 
 
 def open_sink(
-    path: Path, name: str, target: Target, block: Triple, key: str
-) -> "ZarrSink | TiffSink":
+    path: Path, name: str, target: Target, block: Triple, key: str, ids: np.dtype[Any] | None = None
+) -> Sink:
+    """`ids` is their type, if the values are ids and not a map."""
     if path.suffix.lower() == ".zarr":
-        return ZarrSink(path, name, target, block, key)
-    return TiffSink(path, target, key)
+        return ZarrSink(path, name, target, block, key, ids)
+    return TiffSink(path, target, key, ids or np.dtype(np.uint8))
+
+
+def read_level(path: Path, box: Box) -> Array:
+    """From a Zarr of ours, without the cache that a `Volume` would fill."""
+    with explained(f"Cannot read {path}"):
+        store = ts.open({"driver": "zarr", "kvstore": on_disk(path / "0")}, read=True).result()
+        return store[box.slices].read().result()
 
 
 def _spacing_nm(target: Target) -> tuple[float, float, float] | None:
@@ -67,8 +83,18 @@ class ZarrSink:
     blocks ever share one.
     """
 
-    def __init__(self, path: Path, output: str, target: Target, block: Triple, key: str) -> None:
+    def __init__(
+        self,
+        path: Path,
+        output: str,
+        target: Target,
+        block: Triple,
+        key: str,
+        ids: np.dtype[Any] | None,
+    ) -> None:
         self._path, self._output, self._shape = path, output, target.volume.shape
+        self._ids, thick = ids, min(block[0], self._shape[0]) if ids else 1
+        largest = CHUNK_PX // (8 if thick > 16 else 4 if thick > 1 else 1)
         depth, height, width = self._shape
         side = math.gcd(*block[1:])
         count = 1
@@ -78,11 +104,11 @@ class ZarrSink:
         self._levels = []
         for level in range(count):
             shape = [depth, ceil_div(height, 1 << level), ceil_div(width, 1 << level)]
-            chunk = math.gcd(side >> level, CHUNK_PX)
+            chunk = math.gcd(side >> level, largest)
             metadata = {
                 "shape": shape,
-                "chunks": [1, min(chunk, shape[1]), min(chunk, shape[2])],
-                "dtype": "|u1",
+                "chunks": [thick, min(chunk, shape[1]), min(chunk, shape[2])],
+                "dtype": ids.str if ids else "|u1",
                 "fill_value": 0,
                 "dimension_separator": "/",
                 "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 0},
@@ -95,6 +121,8 @@ class ZarrSink:
             "multiscales": [self._multiscales(target)],
             KEY: {"job": key, "format_version": 1},
         }
+        if ids:
+            attributes["image-label"] = {"version": "0.4"}
         (path / ".zattrs").write_text(json.dumps(attributes, indent=2))
 
     def _multiscales(self, target: Target) -> dict[str, Any]:
@@ -121,17 +149,20 @@ class ZarrSink:
         }
 
     def put(self, box: Box, values: Array) -> None:
-        image = values
+        stack = values.reshape(box.shape)
         if (snapped := box.snap(self._step) & box.of(self._shape)) != box:
-            whole = np.zeros(snapped.shape[1:], np.uint8)
-            whole[box.within(snapped)[1:]] = image
-            image, box = whole, snapped
+            whole = np.zeros(snapped.shape, stack.dtype)
+            whole[box.within(snapped)] = stack
+            stack, box = whole, snapped
         with explained(f"Cannot write {self._path}"):
             writes = []
             for level, store in enumerate(self._levels):
-                if level:
-                    image, box = resample(image, 2), box.coarsen(2)
-                writes.append(store[box.slices].write(image[None]))
+                if level:  # Ids cannot be averaged.
+                    stack = stack[:, ::2, ::2] if self._ids else resample(stack[0], 2)[None]
+                    box = box.coarsen(2)
+                writes.append(
+                    store[box.slices].write(stack, can_reference_source_data_indefinitely=True)
+                )
             for write in writes:
                 write.result()
 
@@ -142,10 +173,10 @@ class ZarrSink:
 class TiffSink:
     """One uncompressed OME BigTIFF, laid out at the start and then filled in any order."""
 
-    def __init__(self, path: Path, target: Target, key: str) -> None:
+    def __init__(self, path: Path, target: Target, key: str, dtype: np.dtype[Any]) -> None:
         self._path, self._shape = path, target.volume.shape
         if not path.exists():
-            needed, free = target.extent.size, shutil.disk_usage(path.parent).free
+            needed, free = target.extent.size * dtype.itemsize, shutil.disk_usage(path.parent).free
             require(needed < free, f"The disk has {free:,} bytes free; the TIFF needs {needed:,}.")
             metadata: dict[str, Any] = {"axes": "ZYX"}
             for axis, size in zip("ZYX", _spacing_nm(target) or (), strict=False):
@@ -154,7 +185,7 @@ class TiffSink:
                 tifffile.imwrite(
                     draft,
                     shape=self._shape,
-                    dtype=np.uint8,
+                    dtype=dtype,
                     bigtiff=True,
                     ome=True,
                     photometric="minisblack",
@@ -165,13 +196,13 @@ class TiffSink:
             self._start = tiff.pages.first.dataoffsets[0]
 
     def put(self, box: Box, values: Array) -> None:
-        (z, top, left), (_, height, width) = box.start, self._shape
-        runs = [values] if values.shape[1] == width else values
+        (_, top, left), (_, height, width) = box.start, self._shape
         # Not through a memory map, where a full disk is a crash and not an error.
         with self._path.open("r+b") as file:
-            for y, run in enumerate(runs, top):
-                file.seek(self._start + (z * height + y) * width + left)
-                file.write(run.tobytes())
+            for z, section in zip(box.z, values.reshape(box.shape), strict=True):
+                for y, run in enumerate([section] if len(box.x) == width else section, top):
+                    file.seek(self._start + ((z * height + y) * width + left) * values.itemsize)
+                    file.write(run.tobytes())
 
     def flush(self) -> None:
         with self._path.open("r+b") as file:

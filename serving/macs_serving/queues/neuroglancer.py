@@ -6,43 +6,48 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from macs_core.box import Box
 from macs_core.progress import log
 from macs_core.runs.record import Patch, VolumeRecord
 
 SCHEMES = {"Zarr v2": "zarr2", "Zarr v3": "zarr3", "N5": "n5", "precomputed": "precomputed"}
 
 
-def write(
-    folder: Path, volume: VolumeRecord, patches: Sequence[Patch], source: str | None, viewer: str
-) -> None:
-    dimensions = {a: [nm * 1e-9, "m"] for a, nm in zip("xyz", volume.spacing_nm[::-1], strict=True)}
-    boxes: list[dict[str, Any]] = []
-    half = 0.5 if volume.format.startswith("OME-") else 0  # OME-Zarr counts from pixels' centres.
-    for patch in patches:
-        box = volume.in_viewer(patch.box)
-        boxes.append(
+def annotation_layer(
+    patches: Sequence[Patch], boxes: Sequence[Box], dimensions: dict[str, Any], shift: float = 0
+) -> dict[str, Any]:
+    return {
+        "type": "annotation",
+        "name": "queue",
+        "source": {"url": "local://annotations", "transform": {"outputDimensions": dimensions}},
+        "annotationProperties": [
+            {"id": "rank", "type": "uint16"},
+            {"id": "score", "type": "float32"},
+        ],
+        "annotations": [
             {
                 "type": "axis_aligned_bounding_box",
                 "id": patch.stem,
                 "description": f"patch {patch.stem}",
-                "pointA": [axis.start - half for axis in box.axes[::-1]],
-                "pointB": [axis.stop - half for axis in box.axes[::-1]],
+                "pointA": [axis.start - shift for axis in box.axes[::-1]],
+                "pointB": [axis.stop - shift for axis in box.axes[::-1]],
                 "props": [patch.rank, patch.score],
             }
-        )
-    layers: list[dict[str, Any]] = [
-        {
-            "type": "annotation",
-            "name": "queue",
-            "source": {"url": "local://annotations", "transform": {"outputDimensions": dimensions}},
-            "annotationProperties": [
-                {"id": "rank", "type": "uint16"},
-                {"id": "score", "type": "float32"},
-            ],
-            "annotations": boxes,
-            "tab": "annotations",
-        }
+            for patch, box in zip(patches, boxes, strict=True)
+        ],
+        "tab": "annotations",
+    }
+
+
+def write(
+    folder: Path, volume: VolumeRecord, patches: Sequence[Patch], source: str | None, viewer: str
+) -> None:
+    dimensions = {a: [nm * 1e-9, "m"] for a, nm in zip("xyz", volume.spacing_nm[::-1], strict=True)}
+    half = 0.5 if volume.format.startswith("OME-") else 0  # OME-Zarr counts from pixels' centres.
+    layers = [
+        annotation_layer(patches, [volume.in_viewer(p.box) for p in patches], dimensions, half)
     ]
+    boxes = layers[0]["annotations"]
     scheme = SCHEMES.get(volume.format.removeprefix("OME-"))
     source = source or (volume.name if "://" in volume.name else None)
     if source:

@@ -1,0 +1,93 @@
+"""The second pass: each region's fragments are agglomerated, in the context of those around it.
+
+Two segments of neighbouring regions become one only if both regions join them (see `numbering`).
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from macs_core.errors import explained
+from macs_core.staging import whole_file
+from macs_core.types import Array, Bytes, Mask, Tensors, Triple
+from macs_serving.blocks.task import Block, Task
+from macs_serving.segmentation.agglomeration import agglomerate, fitted_weights, log_odds
+from macs_serving.segmentation.graph import Extents, Graph, contacts_across
+from macs_serving.segmentation.layout import Layout, file_for
+
+
+class Joining(Task[Tensors]):
+    def __init__(self, layout: Layout, blocks: Path, folder: Path, threshold: float) -> None:
+        """`blocks` is the folder of `Cutting`, and `folder` gets a file for each region."""
+        self._layout, self._blocks, self._folder, self._threshold = (
+            layout,
+            blocks,
+            folder,
+            threshold,
+        )
+
+    def is_done(self, block: Block) -> bool:
+        return file_for(self._folder, block.write).exists()
+
+    def do(self, block: Block, pixels: Array | None) -> Tensors:
+        method = self._layout.method
+        ids, own, extents, graph = self._load(block)
+        groups = agglomerate(graph, method, self._threshold)
+        names, segments = np.unique(groups[own], return_inverse=True)
+        first, second = graph.edges.T
+        crossing = graph.edges[(own[first] != own[second]) & (groups[first] == groups[second])]
+        inner = np.where(own[crossing[:, 0]], *crossing.T)
+        odds = log_odds(graph, fitted_weights(method))[own[first]]
+        return extents.take(own).joined(segments, len(names))._asdict() | {
+            "fragments": ids[own],
+            "segments": segments,
+            "links": np.column_stack([ids[crossing], np.searchsorted(names, groups[inner])]),
+            "edges": ids[graph.edges[own[first]]],
+            "scores": (1 / (1 + np.exp(odds.clip(-30, 30)))).astype(np.float16),
+        }
+
+    def keep(self, block: Block, result: Tensors) -> Mapping[str, int]:
+        with whole_file(file_for(self._folder, block.write)) as draft, draft.open("wb") as file:
+            np.savez(file, allow_pickle=False, **result)
+        return {}
+
+    def _load(self, region: Block) -> tuple[Array, Mask, Extents, Graph]:
+        """The fragments that reach into the region or its halo: their ids in order, which of them
+        are its own, their extents, and their graph."""
+        layout, count = self._layout, 0
+        low, high = region.read.start, np.add(region.read.start, region.read.shape)
+        nodes, edges, waiting = [], [], dict[tuple[Triple, int], tuple[Array, Bytes]]()
+        for box in layout.blocks_in(region.read):
+            path, is_own = file_for(self._blocks, box), bool((box & region.write).size)
+            with explained(f"Cannot read {path}"), np.load(path) as file:
+                size, start, stop = (file[name] for name in Extents._fields)
+                kept = is_own | ((start < high) & (stop > low)).all(1)
+                kept[0] = False
+                index = np.where(kept, count + np.cumsum(kept) - 1, -1).astype(np.int32)
+                ids, count = layout.first_id(box) + np.flatnonzero(kept), count + int(kept.sum())
+                bodies = file["bodies"][kept]
+                nodes.append(
+                    (ids, np.full(len(ids), is_own), size[kept], start[kept], stop[kept], bodies)
+                )
+                found = [(index[file["edges"]], file["contacts"])]
+                for axis in range(layout.method == "2d", 3):
+                    near, far = (
+                        (index[file[f"face{n}"]], file[f"face{n}_p"])
+                        for n in (2 * axis, 2 * axis + 1)
+                    )
+                    if facing := waiting.pop((box.start, axis), None):
+                        found.append(
+                            contacts_across(facing, near, axis, layout.method, layout.scale)
+                        )
+                    z, y, x = (a.stop if i == axis else a.start for i, a in enumerate(box.axes))
+                    waiting[(z, y, x), axis] = far
+            edges += [
+                (ends[inside], sums[inside])
+                for ends, sums in found
+                for inside in [ends.min(1, initial=0) >= 0]
+            ]
+        ids, own, size, start, stop, bodies = map(np.concatenate, zip(*nodes, strict=True))
+        ends, contacts = map(np.concatenate, zip(*edges, strict=True))
+        del edges, waiting
+        return ids, own, Extents(size, start, stop), Graph.of(ends, contacts, bodies)
