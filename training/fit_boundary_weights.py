@@ -31,9 +31,10 @@ LEAN = {"2d": 0.3, "thick": 0, "cubic": 0}
 """Added to the log odds, and chosen on `val`. Within one image, a merge does not spread."""
 
 
-def predict(raw, name, model):
+def predict(raw, name, model, three_axes=False):
     with tempfile.TemporaryDirectory() as folder:
         options = {"model": model, "pixel_size": PIXEL_NM[name], "membranes": "dark"}
+        options["three_axes"] = three_axes
         macs_deploy.predict(np.ascontiguousarray(raw), out := Path(folder, "map.tif"), **options)
         return tifffile.imread(out).reshape(raw.shape)
 
@@ -54,9 +55,12 @@ def examples(method, split):
         tifffile.imread(DATA / "stacks" / name / split / f"{k}.tif") for k in ("raw", "labels")
     )
     for model in ["general", name] if split == "train" else ["general"]:
-        for axis in range(3 if (method, split) == ("cubic", "train") else 1):
-            p = predict(raw.swapaxes(0, axis), name, model)
-            yield name, *example(p, away_from_boundaries(ids.swapaxes(0, axis)), method)
+        # `segment` predicts cubic voxels along all three axes, but a user's map may not be.
+        for three_axes in [method == "cubic"] + [False] * (method == "cubic" and split == "train"):
+            yield (
+                name,
+                *example(predict(raw, name, model, three_axes), away_from_boundaries(ids), method),
+            )
 
 
 def example(membranes, truth, method):

@@ -109,6 +109,7 @@ def predict(
     *,
     model: ModelLike | None = None,
     uncertainty: PathLike | None = None,
+    three_axes: bool = False,
     runtime: str = AUTO,
     device: str = AUTO,
     precision: str = AUTO,
@@ -125,6 +126,7 @@ def predict(
     """Write membrane probability (0–255) in the volume's shape.
 
     `out` ends in `.zarr` or `.tif`, as does `uncertainty`, a second output for each pixel's score.
+    `three_axes`, for near-cubic voxels, also predicts from the side and takes the mean.
     A stopped job continues when called again. The N jobs of `shard`, as "I/N", all name the same
     outputs, which appear when the last job has finished.
     """
@@ -143,6 +145,7 @@ def predict(
         shard=Shard.parse("1/1" if shard is None else shard),
         model=open_model(model),
         target=Target.open(volume, roi, mask, pixel_size, membranes),
+        three_axes=three_axes,
     )
     summary: dict[str, Any] = {name: str(path) for name, path in job.paths.items()}
     summary |= {"shape": job.target.volume.shape, "model": job.model.manifest.name}

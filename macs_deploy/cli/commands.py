@@ -80,6 +80,7 @@ add(
     output.show,
     out=option(Path, "OUT.zarr (OME-Zarr) or OUT.tif (BigTIFF)."),
     uncertainty=option(Path, "Also write each pixel's score here."),
+    three_axes=Annotated[bool, Option("--three-axes", help="For cubic voxels: from the side too.")],
 )
 add(
     api.segment,

@@ -4,6 +4,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from macs_core.grid import pad_to, resample
+from macs_core.models.manifest import Manifest
 from macs_core.types import Array, Bytes, Tensors
 
 PIXELS = "pixels"
@@ -48,6 +50,13 @@ def run_image(runner: Runner, grey: Bytes) -> Tensors:
     """One image in; the outputs without their batch axis and, if it is 1, their channel axis."""
     outputs = runner({PIXELS: np.ascontiguousarray(grey)[None, None]})
     return {name: v[0, 0] if v.shape[1] == 1 else v[0] for name, v in outputs.items()}
+
+
+def predict_image(runner: Runner, manifest: Manifest, resampling: float, grey: Bytes) -> Bytes:
+    """The probability for a normalised image of any size, in that image's own pixels."""
+    scaled = pad_to(resample(np.ascontiguousarray(grey), resampling), manifest.stride_px)
+    probability = resample(run_image(runner, scaled)[PROBABILITY], 1 / resampling)
+    return probability[: len(grey), : grey.shape[1]]
 
 
 def tile_grid(tile_px: tuple[int, int]) -> tuple[int, tuple[int, int]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from macs_core.errors import require
 from macs_core.models.folder import Model
+from macs_core.models.graph import UNCERTAINTY
 from macs_core.preprocessing.target import Target
 from macs_core.progress import log
 from macs_core.staging import Stage, job_key
@@ -20,6 +21,7 @@ from macs_serving.inference.plan import Plan
 from macs_serving.inference.result import Inferred
 from macs_serving.inference.runtimes.catalogue import Choice
 from macs_serving.inference.task import Inference, open_workers_for
+from macs_serving.inference.three_axes import ThreeAxes
 from macs_serving.outputs.maps import SMALLEST_CHUNK_PX, check_output, open_sink, stored_key
 
 
@@ -32,15 +34,22 @@ class Prediction:
     choice: Choice
     resources: Resources
     shard: Shard
+    three_axes: bool = False
 
     def __post_init__(self) -> None:
         for path in self.paths.values():
             check_output(path, self.shard, self.target.volume)
         distinct = {path.resolve() for path in self.paths.values()}
         require(len(distinct) == len(self.paths), "The two outputs must differ.")
+        require(
+            not self.three_axes or UNCERTAINTY not in self.paths,
+            "--three-axes has no --uncertainty.",
+        )
 
     def key(self, output: str) -> str:
-        return job_key(self.target.key, self.model.identity, self.choice.on_any_gpu(), output)
+        return job_key(
+            self.target.key, self.model.identity, self.choice.on_any_gpu(), output, self.three_axes
+        )
 
     @property
     def missing(self) -> list[str]:
@@ -59,7 +68,8 @@ class Prediction:
             workers = stack.enter_context(open_workers_for(self.choice, self.resources))
             plan = Plan.of(self.target, self.model)
             reducers = [partial(Inferred.pixels, name=name) for name in outputs]
-            (task := Inference(plan, outputs, reducers, self.choice)).settle(workers)
+            kind = ThreeAxes if self.three_axes else Inference
+            (task := kind(plan, outputs, reducers, self.choice)).settle(workers)
             checkpoints = self._checkpoints(task, stages, workers)
             with stages[0].alone():
                 stores = [
@@ -77,7 +87,7 @@ class Prediction:
     def _checkpoints(
         self, task: Inference, stages: list[Stage], workers: Workers
     ) -> list[Checkpoint]:
-        side_px = self.resources.block_px
+        side_px = None if self.three_axes else self.resources.block_px
         shape = task.block_shape(workers, side_px, SMALLEST_CHUNK_PX)
         if self.shard.count > 1:
             shape = _follow_the_first_shard(task, stages, shape, workers)

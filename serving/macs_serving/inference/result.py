@@ -43,6 +43,11 @@ class Inferred:
         values = resample(values, 1 / self.resampling)[self.box.within(self.read)[1:]]
         return values if self.inside is True else values * self.inside
 
+    def alive(self) -> Mask:
+        """Where `pixels` does not put a zero."""
+        live = repeat(self.prepared.live, int(SQUARE_PX * self.resampling))
+        return live[self.box.within(self.read)[1:]] & self.inside
+
     def levels(self) -> tuple[float, float]:
         """The mean and standard deviation that normalised the middle of `box`."""
         row, column = (

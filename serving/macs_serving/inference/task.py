@@ -51,7 +51,7 @@ class Inference(Task[Outcome]):
         self._stores: Sequence[tuple[Sink, Checkpoint]] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Inference, (self.plan, self._outputs, self._reducers, self.choice, self._shape)
+        return type(self), (self.plan, self._outputs, self._reducers, self.choice, self._shape)
 
     def settle(self, workers: Workers) -> None:
         """Replace each "auto" in `choice` by what works on the first worker to be ready."""
@@ -74,13 +74,14 @@ class Inference(Task[Outcome]):
         self._stores, name = stores, self.plan.volume.name
         self._behind = min((c for _, c in stores), key=lambda c: c.counts[DONE_PX])
         self._shape = self._behind.shape
-        left = run_task(
-            self, BlockGrid(region, self._shape, self.plan.with_halo), workers, title, name
-        )
+        left = run_task(self, BlockGrid(region, self._shape, self.with_halo), workers, title, name)
         coverage = Coverage(**{k: n for k, n in self._behind.counts.items() if k != DONE_PX})
         if coverage.total:
             log.info("%s: %s.", name, coverage)
         return coverage, left
+
+    def with_halo(self, box: Box) -> Box:
+        return self.plan.with_halo(box)
 
     def is_done(self, block: Block) -> bool:
         return self._behind.covers(block)

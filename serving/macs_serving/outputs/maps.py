@@ -158,7 +158,11 @@ class ZarrSink:
             writes = []
             for level, store in enumerate(self._levels):
                 if level:  # Ids cannot be averaged.
-                    stack = stack[:, ::2, ::2] if self._ids else resample(stack[0], 2)[None]
+                    stack = (
+                        stack[:, ::2, ::2]
+                        if self._ids
+                        else np.stack([resample(s, 2) for s in stack])
+                    )
                     box = box.coarsen(2)
                 writes.append(
                     store[box.slices].write(stack, can_reference_source_data_indefinitely=True)

@@ -3,6 +3,7 @@
 import itertools
 import zipfile
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,26 +58,34 @@ class Cutting(Task[Cut]):
         assert pixels is not None
         layout, box, own = self._layout, block.write, block.write.within(block.read)
         method, scale, void = layout.method, layout.scale, self._void(block.read, pixels)
-        fragments, membranes = cut(pixels, void, method, scale, own)
+        # One pixel beyond each face shows which fragments the face cuts through.
+        wider = box.grow(1, method == "cubic") & block.read
+        beyond, membranes = cut(pixels, void, method, scale, wider.within(block.read))
+        inner = box.within(wider)
+        fragments, membranes = (
+            np.ascontiguousarray(beyond[inner]),
+            np.ascontiguousarray(membranes[inner]),
+        )
         runs, planes = Runs(fragments), faces(fragments, range(3))
+        outside = [faces(beyond[(*inner[:a], slice(None), *inner[a + 1 :])], [a]) for a in range(3)]
+        del beyond
         is_outer = [
             (a.start, a.stop)[end] == (b.start, b.stop)[end] and (axis > 0 or method == "cubic")
             for axis, (a, b) in enumerate(zip(box.axes, layout.extent.axes, strict=True))
             for end in (0, 1)
         ]
         outer = np.concatenate(
-            [np.zeros(1, np.uint32), *itertools.compress(planes, is_outer)], axis=None
+            [np.zeros(1, np.uint32), *itertools.compress(planes, is_outer)], None
         )
         graph = region_graph(fragments, membranes, method, scale, runs, outer)
-        count = runs.count
         if void is not None:
-            fragments[void[own]] = 0
-            runs = Runs(fragments)
+            runs = Runs(fragments * ~void[own])
+
         # The watershed also numbered the halo. Numbers without gaps keep each id within its block.
         used = graph.bodies[:, 0] > 0
         used[0] = True
         numbers = (np.cumsum(used) - 1).astype(np.uint32)
-        size, start, stop = runs.extents(count).take(used)
+        size, start, stop = runs.extents(len(used)).take(used)
         arrays = {
             "edges": numbers[graph.edges],
             "contacts": graph.contacts,
@@ -84,14 +93,23 @@ class Cutting(Task[Cut]):
         }
         arrays |= {
             "size": size,
-            "start": np.minimum(start, box.shape) + box.start,
+            "start": start.clip(max=2**40) + box.start,
             "stop": stop + box.start,
         }
-        for face, pair in enumerate(zip(planes, faces(membranes, range(3)), strict=True)):
-            if face >= 2 or method != "2d":
-                thin = face < 2 and method == "thick"
-                plane, p = (overlap_plane(values, scale) if thin else values for values in pair)
-                arrays |= {f"face{face}": numbers[plane], f"face{face}_p": p}
+        for n, (plane, p, past) in enumerate(
+            zip(planes, faces(membranes, range(3)), chain(*outside), strict=True)
+        ):
+            if n >= 2 or method == "cubic":
+                arrays |= {
+                    f"face{n}": numbers[plane],
+                    f"face{n}_p": p,
+                    f"face{n}_cut": plane == past,
+                }
+            elif method == "thick":
+                arrays |= {
+                    f"face{n}": numbers[overlap_plane(plane, scale)],
+                    f"face{n}_p": overlap_plane(p, scale),
+                }
         ids = numbers.astype(id_type(layout.extent.size)) + layout.first_id(box)
         ids[0] = 0
         return ids[runs.numbers].repeat(runs.lengths).reshape(box.shape), arrays

@@ -19,10 +19,10 @@ from macs_core.preprocessing.viewpoint import choose_viewpoint
 from macs_core.progress import log, progress
 from macs_core.threads import ordered_map, usable_cores
 from macs_core.types import Array, Bytes
-from macs_core.volumes import open_volume
 from macs_serving.blocks.shards import Shard
 from macs_serving.blocks.workers import Resources
 from macs_serving.inference.plan import Plan
+from macs_serving.inference.prediction import Prediction
 from macs_serving.inference.result import infer
 from macs_serving.inference.runtimes.catalogue import Choice
 from macs_serving.segmentation.job import Segmentation
@@ -34,13 +34,13 @@ def evaluate_on(data: Dataset, split: str, model: Model, choice: Choice) -> dict
         log.info("%s has no splits, so all of it is evaluated.", data.name)
     volumes = list({id(s.volume): s.volume for s in data.sections}.values())
     whole = choose_viewpoint(volumes, model, data.pixel_size_nm, data.membranes)
-    maps = list(predict_dataset(data, model, choice, whole))
+    maps = predict_dataset(data, model, choice, whole)
     result = measure(
         zip(maps, (s.label for s in data.sections), strict=True), max(1, int(whole.resampling))
     )
     if data.neurons is not None:
         target = Target.open(volumes[0], pixel_size=data.pixel_size_nm, membranes=data.membranes)
-        result |= measure_3d(_segments(target, np.stack(maps)), data.neurons)
+        result |= measure_3d(_segments(target, model, choice), data.neurons)
     return result | {
         "dataset": data.name,
         "split": split if data.has_splits else "all",
@@ -49,12 +49,13 @@ def evaluate_on(data: Dataset, split: str, model: Model, choice: Choice) -> dict
     }
 
 
-def _segments(target: Target, membranes: Bytes) -> Array:
+def _segments(target: Target, model: Model, choice: Choice) -> Array:
     """By the very steps of `segment`."""
     with tempfile.TemporaryDirectory() as folder:
-        out, given = Path(folder, "ids.tif"), open_volume(membranes)
-        Segmentation(target, out, given, THRESHOLD, AUTO, False, Resources(), Shard(1, 1)).run()
-        return tifffile.imread(out).reshape(membranes.shape)
+        out, spread = Path(folder, "ids.tif"), (Resources(), Shard(1, 1))
+        prediction = Prediction(target, model, {}, choice, *spread)
+        Segmentation(target, out, prediction, THRESHOLD, AUTO, False, *spread).run()
+        return tifffile.imread(out).reshape(target.volume.shape)
 
 
 def predict_dataset(data: Dataset, model: Model, choice: Choice, whole: Survey) -> Iterator[Bytes]:

@@ -72,7 +72,7 @@ def cut(
     if method == "cubic":
         if void is not None:
             membranes, void = bridged(membranes, void)
-        return np.ascontiguousarray(watershed(membranes, void, scale)[own]), membranes[own]
+        return watershed(membranes, void, scale)[own], membranes[own]
     fragments, count = np.empty(membranes[own].shape, np.uint32), 0
     for z, section in enumerate(membranes):
         numbers = watershed(section, None if void is None else void[z], scale)[own[1:]]

@@ -4,13 +4,15 @@ Every statistic is a sum, so those of joined fragments, and those of several blo
 Lengths are in the model's pixels, whatever the volume's are.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, Self
 
 import bioimage_cpp as bic
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from macs_core.types import Array, Bytes
 from macs_serving.segmentation.fragments import Method
@@ -39,6 +41,13 @@ class Graph:
         edges = np.stack(np.divmod(keys, max(len(bodies), 1)), axis=1)
         return cls(edges, sums(index, contacts[apart], len(keys)), bodies)
 
+    @classmethod
+    def of_parts(cls, parts: Sequence[tuple[Array, Array]], bodies: Array) -> Self:
+        """Each part is some ends and their contacts."""
+        nothing = np.zeros((0, 2), np.int32), np.zeros((0, len(CONTACT)), np.float32)
+        ends, contacts = map(np.concatenate, zip(nothing, *parts, strict=True))
+        return cls.of(ends, contacts, bodies)
+
     def joined(self, groups: Array) -> Self:
         """With one node for each group. `groups` numbers them from 0, for each node."""
         bodies = sums(groups, self.bodies, int(groups.max(initial=-1)) + 1)
@@ -47,6 +56,12 @@ class Graph:
 
 def sums(groups: Array, rows: Array, count: int) -> Array:
     return np.stack([np.bincount(groups, column, count) for column in rows.T], 1, dtype=np.float32)
+
+
+def components(ends: Array, count: int) -> Array:
+    """Each node's connected component, numbered from 0 in the order of their first nodes."""
+    matrix = coo_array((np.ones(len(ends), bool), (ends[:, 0], ends[:, 1])), (count, count))
+    return np.asarray(connected_components(matrix, directed=False)[1], np.intp)
 
 
 def _unit(method: Method, scale: int) -> int:
@@ -102,7 +117,7 @@ def region_graph(
         planes = [(overlap_plane(f, scale), overlap_plane(p, scale)) for f, p in stack]
         parts += [contacts_across(a, b, 0, method, scale) for a, b in pairwise(planes)]
     ends, contacts = map(np.concatenate, zip(*parts, strict=True))
-    nodes, at_void = runs.count, ends.min(1, initial=1) == 0
+    nodes, at_void = runs.count, np.minimum(*ends.T) == 0
     rim = np.bincount(ends[at_void].max(1), contacts[at_void, 0], nodes)
     p = np.add.reduceat(membranes.ravel(), runs.starts, dtype=np.int64) / 255
     inner = sums(runs.numbers, np.stack([runs.lengths, p], 1), nodes) / (unit * scale)
@@ -148,4 +163,4 @@ class Extents(NamedTuple):
 
 def faces(stack: Array, axes: Iterable[int]) -> list[Array]:
     """The first and the last plane along each axis."""
-    return [stack.take(end, axis) for axis in axes for end in (0, -1)]
+    return [np.moveaxis(stack, axis, 0)[end].copy() for axis in axes for end in (0, -1)]

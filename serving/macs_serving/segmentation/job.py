@@ -31,6 +31,7 @@ from macs_serving.inference.prediction import Prediction
 from macs_serving.outputs.maps import check_output, open_sink, stored_key
 from macs_serving.segmentation.agglomeration import fitted_weights
 from macs_serving.segmentation.cutting import GRAPH_FOLDER, Cutting, id_type
+from macs_serving.segmentation.fragments import Method
 from macs_serving.segmentation.joining import Joining
 from macs_serving.segmentation.layout import VOXELS, Layout, choose_method
 from macs_serving.segmentation.maps import check_map
@@ -74,14 +75,28 @@ class Segmentation:
         return details_of(self.out)
 
     @cached_property
+    def method(self) -> Method:
+        given = self.membranes if isinstance(self.membranes, Volume) else self.target.volume
+        return choose_method(self.target, given, self.voxels, self.two_d)
+
+    @cached_property
+    def _source(self) -> Prediction | Volume:
+        given = self.membranes
+        return (
+            given
+            if isinstance(given, Volume)
+            else replace(given, three_axes=self.method == "cubic")
+        )
+
+    @cached_property
     def _fragments_key(self) -> str:
-        source = self.membranes
+        source = self._source
         made_from = source.identity if isinstance(source, Volume) else source.key(PROBABILITY)
-        return job_key(self.target.key, made_from, self.voxels, self.two_d, self.resources.block_px)
+        return job_key(self.target.key, made_from, self.method, self.resources.block_px)
 
     @cached_property
     def key(self) -> str:
-        return job_key(self._fragments_key, self.threshold, fitted_weights("2d"))
+        return job_key(self._fragments_key, self.threshold, fitted_weights(self.method))
 
     def run(self) -> dict[str, Any]:
         """Does what is left, or this shard's part of it. Says where everything is."""
@@ -111,7 +126,7 @@ class Segmentation:
 
     def _make(self) -> dict[str, Any] | None:
         """Shards share the first pass. The one that completes it does the others by itself."""
-        source, shard, inputs, facts = self.membranes, self.shard, self.target.inputs, {}
+        source, shard, inputs, facts = self._source, self.shard, self.target.inputs, {}
         if isinstance(source, Prediction):
             path = self._find(MEMBRANES_NAME, source.key(PROBABILITY))
             if (prediction := replace(source, paths={PROBABILITY: path})).missing:
@@ -136,9 +151,8 @@ class Segmentation:
 
     def _cut(self, stage: Stage, membranes: Volume, shard: Shard, workers: Workers) -> None:
         target, folder = self.target, stage.path / GRAPH_FOLDER
-        method = choose_method(target, membranes, self.voxels, self.two_d)
         check_map(target, membranes)
-        method, scale = agree([stage], [method, _scale(target)])
+        method, scale = self.method, agree([stage], _scale(target))
         layout = Layout.of(target.extent, method, scale, self.resources.block_px)
         with stage.alone():
             dtype = id_type(target.extent.size)

@@ -10,11 +10,14 @@ import numpy as np
 
 from macs_core.errors import explained
 from macs_core.staging import whole_file
-from macs_core.types import Array, Bytes, Mask, Tensors, Triple
+from macs_core.types import Array, Mask, Tensors, Triple
 from macs_serving.blocks.task import Block, Task
 from macs_serving.segmentation.agglomeration import agglomerate, fitted_weights, log_odds
-from macs_serving.segmentation.graph import Extents, Graph, contacts_across
-from macs_serving.segmentation.layout import Layout, file_for
+from macs_serving.segmentation.graph import Extents, Graph, components, contacts_across
+from macs_serving.segmentation.layout import Layout, file_for, next_along
+
+CUT_SHARE = 0.75
+"""Two pieces are one fragment if, along this much of their contact, both blocks saw no boundary."""
 
 
 class Joining(Task[Tensors]):
@@ -32,8 +35,9 @@ class Joining(Task[Tensors]):
 
     def do(self, block: Block, pixels: Array | None) -> Tensors:
         method = self._layout.method
-        ids, own, extents, graph = self._load(block)
-        groups = agglomerate(graph, method, self._threshold)
+        ids, own, extents, graph, halves = self._load(block)
+        whole = components(halves, len(ids))
+        groups = agglomerate(graph.joined(whole), method, self._threshold)[whole]
         names, segments = np.unique(groups[own], return_inverse=True)
         first, second = graph.edges.T
         crossing = graph.edges[(own[first] != own[second]) & (groups[first] == groups[second])]
@@ -52,12 +56,14 @@ class Joining(Task[Tensors]):
             np.savez(file, allow_pickle=False, **result)
         return {}
 
-    def _load(self, region: Block) -> tuple[Array, Mask, Extents, Graph]:
+    def _load(self, region: Block) -> tuple[Array, Mask, Extents, Graph, Array]:
         """The fragments that reach into the region or its halo: their ids in order, which of them
-        are its own, their extents, and their graph."""
+        are its own, their extents, their graph, and the pairs that a block's face cut apart."""
         layout, count = self._layout, 0
         low, high = region.read.start, np.add(region.read.start, region.read.shape)
-        nodes, edges, waiting = [], [], dict[tuple[Triple, int], tuple[Array, Bytes]]()
+        edges: list[tuple[Array, Array]] = []
+        cuts: list[tuple[Array, Array]] = []
+        nodes, waiting = [], dict[tuple[Triple, int], Tensors]()
         for box in layout.blocks_in(region.read):
             path, is_own = file_for(self._blocks, box), bool((box & region.write).size)
             with explained(f"Cannot read {path}"), np.load(path) as file:
@@ -70,24 +76,34 @@ class Joining(Task[Tensors]):
                 nodes.append(
                     (ids, np.full(len(ids), is_own), size[kept], start[kept], stop[kept], bodies)
                 )
-                found = [(index[file["edges"]], file["contacts"])]
+                edges.append(_between_kept(index[file["edges"]], file["contacts"]))
                 for axis in range(layout.method == "2d", 3):
-                    near, far = (
-                        (index[file[f"face{n}"]], file[f"face{n}_p"])
-                        for n in (2 * axis, 2 * axis + 1)
-                    )
+                    near, far = (_face(file, n, index) for n in (2 * axis, 2 * axis + 1))
                     if facing := waiting.pop((box.start, axis), None):
-                        found.append(
-                            contacts_across(facing, near, axis, layout.method, layout.scale)
-                        )
-                    z, y, x = (a.stop if i == axis else a.start for i, a in enumerate(box.axes))
-                    waiting[(z, y, x), axis] = far
-            edges += [
-                (ends[inside], sums[inside])
-                for ends, sums in found
-                for inside in [ends.min(1, initial=0) >= 0]
-            ]
+                        for found, kind in (edges, "p"), (cuts, "cut"):
+                            if kind in near:
+                                before, after = (
+                                    (face["nodes"], face[kind]) for face in (facing, near)
+                                )
+                                across = contacts_across(
+                                    before, after, axis, layout.method, layout.scale
+                                )
+                                found.append(_between_kept(*across))
+                    waiting[next_along(box, axis), axis] = far
         ids, own, size, start, stop, bodies = map(np.concatenate, zip(*nodes, strict=True))
-        ends, contacts = map(np.concatenate, zip(*edges, strict=True))
-        del edges, waiting
-        return ids, own, Extents(size, start, stop), Graph.of(ends, contacts, bodies)
+        graph, seams = (Graph.of_parts(parts, bodies) for parts in (edges, cuts))
+        halves = seams.edges[seams.contacts[:, 1] > CUT_SHARE * seams.contacts[:, 0]]
+        return ids, own, Extents(size, start, stop), graph, halves
+
+
+def _face(file: Mapping[str, Array], number: int, index: Array) -> Tensors:
+    """Its nodes, its map, and 255 where its fragment goes on beyond the face."""
+    face = {"nodes": index[file[f"face{number}"]], "p": file[f"face{number}_p"]}
+    if (name := f"face{number}_cut") in file:
+        face["cut"] = file[name] * np.uint8(255)
+    return face
+
+
+def _between_kept(ends: Array, contacts: Array) -> tuple[Array, Array]:
+    kept = np.minimum(*ends.T) >= 0
+    return ends[kept], contacts[kept]

@@ -20,8 +20,8 @@ VOXELS = ("auto", "thick", "cubic")
 NEAR_CUBIC = 1.75
 """The most that a section's thickness may be, in pixels. FIB-SEM has 1–1.5, and cut ones 3–12."""
 UNRELATED = 0.05
-"""Where neighbouring sections' maps correlate less than this, they are taken for separate images.
-Consecutive sections of 50 nm still give 0.3."""
+"""Where neighbouring sections correlate less than this, they are taken for separate images.
+Consecutive sections of 50 nm still give 0.2."""
 REGION_VX = 1 << 28
 """About this much is agglomerated in one piece, which bounds the memory of the graph."""
 
@@ -82,18 +82,25 @@ class Layout:
         return int(z * rows * columns + depth * (y * columns + height * x))
 
 
+def next_along(box: Box, axis: int) -> Triple:
+    """Where the neighbour of `box` starts."""
+    z, y, x = (a.stop if i == axis else a.start for i, a in enumerate(box.axes))
+    return z, y, x
+
+
 def file_for(folder: Path, box: Box) -> Path:
     return folder / "{}-{}-{}.npz".format(*box.start)
 
 
-def choose_method(target: Target, membranes: Volume, voxels: str, two_d: bool) -> Method:
-    """By the stated voxel size or, where there is none or it is contradicted, by the map."""
+def choose_method(target: Target, shown: Volume, voxels: str, two_d: bool) -> Method:
+    """By the stated voxel size or, where there is none or it is contradicted, by what is
+    `shown` in the volume or its map."""
     if two_d or len(target.extent.z) == 1:
         return "2d"
     if voxels != AUTO:
         return "cubic" if voxels == "cubic" else "thick"
     size, thickness = target.pixel_size_nm, target.volume.spacing_nm[0]
-    between, in_pixels = _likeness(membranes, target.extent)
+    between, in_pixels = _likeness(shown, target.extent)
     stated = thickness / size if size and thickness else None
     method: Method = "cubic" if (stated or in_pixels) <= NEAR_CUBIC else "thick"
     # Many programs write the pixel size for z too, when they do not know the thickness.
@@ -115,11 +122,11 @@ DESCRIPTIONS = {
 }
 
 
-def _likeness(membranes: Volume, extent: Box) -> tuple[float, float]:
+def _likeness(shown: Volume, extent: Box) -> tuple[float, float]:
     """How neighbouring sections correlate, and the shift within one that gives the same."""
     shifts, rows = np.arange(33), []
     for box in sample_boxes(extent, depth=2):
-        stack = np.nan_to_num(membranes.read(box).astype(np.float32))
+        stack = np.nan_to_num(shown.read(box).astype(np.float32))
         if min(stack.std((1, 2))) > 0 and stack.shape[2] > 2 * len(shifts):
             a, b = (stack - stack.mean((1, 2), keepdims=True)) / stack.std((1, 2), keepdims=True)
             rows.append(

@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from macs_core.box import Box
 from macs_core.types import Array
 from macs_serving.blocks.checkpoint import Checkpoint
 from macs_serving.blocks.task import Block, Counts, Task
 from macs_serving.outputs.maps import Sink, read_level
-from macs_serving.segmentation.graph import Extents
-from macs_serving.segmentation.layout import Layout, file_for
+from macs_serving.segmentation.graph import Extents, components
+from macs_serving.segmentation.layout import Layout, file_for, next_along
 
 COLUMNS = "id,voxels,z,y,x,depth,height,width"
 LARGEST_LISTED = 12
@@ -56,15 +54,14 @@ def number_segments(layout: Layout, joined: Path, graph: Path, table: Path) -> C
     first = dict(zip(regions, np.cumsum([0, *counts]).tolist(), strict=False))
     pairs = [np.zeros((0, 2), np.int64)]
     for region, axis in product(regions, range(3)):
-        z, y, x = (a.stop if i == axis else a.start for i, a in enumerate(region.axes))
-        if (beyond := layout.containing((z, y, x), layout.region)) != region and beyond in first:
+        if (
+            beyond := layout.containing(next_along(region, axis), layout.region)
+        ) != region and beyond in first:
             links = [load(each, "links")[0] + (0, 0, first[each]) for each in (region, beyond)]
             pairs.append(_agreed(np.concatenate(links)))
     linked, ends = np.unique(np.concatenate(pairs), return_inverse=True)
-    matrix = coo_array(
-        (np.ones(ends.size // 2, bool), tuple(ends.reshape(-1, 2).T)), (len(linked),) * 2
-    )
-    count, component = connected_components(matrix, directed=False)
+    component = components(ends.reshape(-1, 2), len(linked))
+    count = int(component.max(initial=-1)) + 1
     roots = linked[np.unique(component, return_index=True)[1]]
     absorbed = linked[linked != roots[component]]
 
@@ -77,10 +74,10 @@ def number_segments(layout: Layout, joined: Path, graph: Path, table: Path) -> C
         np.zeros(count, np.int64), np.full((count, 3), 2**62), np.zeros((count, 3), np.int64)
     )
     for region, segments in zip(regions, counts, strict=True):
-        which, components = crossing(region, segments)
+        which, wholes = crossing(region, segments)
         part = Extents(*load(region, *Extents._fields)).take(which)
         for join, total, values in zip((np.add, np.minimum, np.maximum), totals, part, strict=True):
-            join.at(total, components, values)
+            join.at(total, wholes, values)
 
     census = Census()
     graph.mkdir(exist_ok=True)
@@ -91,10 +88,10 @@ def number_segments(layout: Layout, joined: Path, graph: Path, table: Path) -> C
                 Extents(*load(region, *Extents._fields)),
                 np.arange(segments) + first[region],
             )
-            (which, components), final = crossing(region, segments), places.copy()
-            final[which] = roots[components]
+            (which, wholes), final = crossing(region, segments), places.copy()
+            final[which] = roots[wholes]
             for values, total in zip(extents, totals, strict=True):
-                values[which] = total[components]
+                values[which] = total[wholes]
             ids = 1 + final - np.searchsorted(absorbed, final)
             rows = np.column_stack([ids, extents.size, extents.start, extents.stop - extents.start])
             census.add(rows := rows[(final == places) & (extents.size > 0)])

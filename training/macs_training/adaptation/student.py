@@ -1,13 +1,14 @@
 """`distill`: a fast student, trained on a teacher's pseudo-labels for a sample of a volume."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from macs_core.defaults import AUTO
 from macs_core.errors import require
-from macs_core.grid import pad_to, resample
+from macs_core.grid import resample
 from macs_core.models.folder import Model, ModelLike, open_model
-from macs_core.models.graph import PROBABILITY, Runner, run_image
+from macs_core.models.graph import Runner, predict_image
 from macs_core.models.manifest import Manifest
 from macs_core.preprocessing.target import Target
 from macs_core.staging import job_key
@@ -59,12 +60,7 @@ class Distillation:
         teachers = teacher.manifest.resampling(size) if size else target.seen_by(teacher).resampling
         further = teachers / own
         runner = open_teacher([resample(w[:128, :128], further) for w in windows[:4]])
-
-        def predict(grey: Bytes) -> Bytes:
-            scaled = pad_to(resample(grey, further), teacher.manifest.stride_px)
-            probability = resample(run_image(runner, scaled)[PROBABILITY], 1 / further)
-            return probability[: len(grey), : grey.shape[1]]
-
+        predict = partial(predict_image, runner, teacher.manifest, further)
         pool = Pool(
             pseudo_label(predict, windows, usable_cores()), (1 / STUDENT_ZOOM, STUDENT_ZOOM)
         )
