@@ -73,8 +73,10 @@ def ensembles(work, target):
     def mixed(names, method):
         keys = [(name, method == "default") for name in names]
         weights = weights_for([verdicts[key] for key in keys], np.ones(len(keys)), method)
-        mask = sum(weight * maps[key] for weight, key in zip(weights, keys, strict=True)) > 0.5
-        result = measure(zip(mask, (section.label for section in test), strict=True))
+        p = sum(weight * maps[key] for weight, key in zip(weights, keys, strict=True))
+        result = measure(
+            zip((255 * p).round().astype("u1"), (section.label for section in test), strict=True)
+        )
         return [result["dice"], result["vi"]]
 
     names = list(sources(work, target))

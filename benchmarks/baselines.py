@@ -85,6 +85,9 @@ def published_rounds(network, score, train, test, totals, patch, seed):
                 ).backward()
                 optimiser.step()
         member = Member(network.eval())
-        result = measure((member.predict(section.grey) > 0.5, section.label) for section in test)
+        result = measure(
+            ((255 * member.predict(section.grey)).round().astype("u1"), section.label)
+            for section in test
+        )
         rows.append({"patches": len(chosen), "dice": result["dice"], "vi": result["vi"]})
     return rows

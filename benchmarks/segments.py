@@ -40,14 +40,14 @@ def accuracy(folder):
     )
     for name, (vi, *parts) in zip([*results, "Mean"], [*table, table.mean(0)], strict=True):
         row(name, f"{vi:.3f}", "{:.3f} ({:.3f} + {:.3f})".format(*parts))
-    header("Stack", "3D VI (splits + merges)", "Adapted Rand error", "VI with `--block` 128, 256")
+    header("Stack", "3D VI (splits + merges)", "Adapted Rand error", "VI with `--block` 256, 512")
     for name in STACKS:
         result, (raw, ids, membranes) = (
             macs_deploy.evaluate(data() / "stacks" / name),
             stack(name, folder),
         )
         by_block = []
-        for block in 128, 256:
+        for block in 256, 512:
             out = folder / f"{name}-{block}.tif"
             macs_deploy.segment(
                 raw, out, map=membranes, voxels=STACKS[name], block=block, pixel_size=PIXEL_NM[name]

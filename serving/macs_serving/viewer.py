@@ -29,6 +29,9 @@ MAP_SHADER = """#uicontrol invlerp probability
 void main() { emitRGBA(vec4(0.0, 0.84, 1.0, probability())); }"""
 Kind = Literal["image", "map", "ids"]
 
+_open: list[Any] = []
+"""Neuroglancer stops serving a viewer once nobody holds on to it."""
+
 
 class _Lazy:
     """A volume as Neuroglancer wants it: x first, in a type that it can draw."""
@@ -81,6 +84,7 @@ def open_viewer(target: Target, layers: Sequence[VolumeLike], port: int, browser
         ng.set_server_bind_address("127.0.0.1", port)
         viewer = ng.Viewer()
     viewer.set_state(state)
+    _open.append(viewer)
     if browser:
         webbrowser.open(viewer.get_viewer_url())
     return viewer
@@ -143,9 +147,7 @@ def _no_mesh(segment: int) -> None:
 
 
 def _add_queue(run: Run, volume: Volume, state: Any) -> None:
-    records = [
-        r for r in run.record.volumes if r.name == volume.name or shows_patches(volume, run, r)
-    ]
+    records = [r for r in run.record.volumes if shows_patches(volume, run, r)]
     require(records, f"{run.path} is not a run of {volume.name}.")
     patches = [patch for patch in run.accepted() if patch.volume == records[0].name]
     layer = annotation_layer(patches, [patch.box for patch in patches], state.dimensions.to_json())

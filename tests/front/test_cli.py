@@ -114,11 +114,14 @@ def python_with_only(extra, code):
     return python(f"import sys; sys.modules.update(dict.fromkeys({absent}))\n{code}")
 
 
-def test_scoring_needs_no_extra_and_training_says_what_it_needs(stack_file):
+def test_scoring_needs_no_extra_and_training_says_what_it_needs(stack_file, dataset):
     code = f"""
 import macs_deploy
 macs_deploy.score({str(stack_file)!r})
 macs_deploy.predict({str(stack_file)!r}, "out.zarr")
+macs_deploy.segment({str(stack_file)!r}, "ids.zarr", map="out.zarr")
+macs_deploy.view({str(stack_file)!r}, "ids.zarr", browser=False)
+macs_deploy.evaluate({str(dataset)!r})
 try:
     macs_deploy.train("data", out="m")
 except macs_deploy.MacsError as error:

@@ -24,6 +24,9 @@ from macs_serving.segmentation.graph import Graph, Runs, faces, region_graph, su
 WEIGHTS = Path(__file__).with_name("boundary-weights.json")
 CAUTION = (3, 1.5, 0.5, 0, 0)
 """In each round, by how much the log odds have to pass the threshold's."""
+SURE_MEMBRANE, SURE_SLOPE = 0.8, 30
+"""Whatever else speaks for a join, its log odds fall below 0 where the mean probability along the
+boundary passes the first figure. The fit has seen few maps that are so sure. Chosen on `val`."""
 LARGEST = {"contact": 5e3, "overlap": 1e5, "size": 1e6}
 """The model has seen few larger values, so they count as these and it never extrapolates."""
 
@@ -64,7 +67,9 @@ def log_odds(graph: Graph, weights: Mapping[str, float]) -> Array:
     total = np.zeros(len(graph.edges), np.float32)
     for name, values in features(graph):
         total += np.float32(weights.get(name, 0)) * values
-    return total
+        if name == "mean p":
+            ceiling = SURE_SLOPE * (SURE_MEMBRANE - values)
+    return np.minimum(total, ceiling)
 
 
 def rounds(

@@ -161,9 +161,9 @@ class Segmentation:
             )
             folder.mkdir(exist_ok=True)
             write_whole(folder / "layout.json", json.dumps([method, scale, layout.block]).encode())
-        stage.checkpoint.touch()
         part = shard.share(target.extent, layout.block)
         task = Cutting(target, membranes, layout, folder, sink)
+        stage.checkpoint.touch()
         _run(task, layout.blocks(part), workers, "Cutting into fragments", target)
 
     def _join(

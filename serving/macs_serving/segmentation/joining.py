@@ -10,7 +10,7 @@ import numpy as np
 
 from macs_core.errors import explained
 from macs_core.staging import whole_file
-from macs_core.types import Array, Mask, Tensors, Triple
+from macs_core.types import Array, Bytes, Mask, Tensors, Triple
 from macs_serving.blocks.task import Block, Task
 from macs_serving.segmentation.agglomeration import agglomerate, fitted_weights, log_odds
 from macs_serving.segmentation.graph import Extents, Graph, components, contacts_across
@@ -64,6 +64,12 @@ class Joining(Task[Tensors]):
         edges: list[tuple[Array, Array]] = []
         cuts: list[tuple[Array, Array]] = []
         nodes, waiting = [], dict[tuple[Triple, int], Tensors]()
+
+        def across(
+            a: tuple[Array, Bytes], b: tuple[Array, Bytes], axis: int
+        ) -> tuple[Array, Array]:
+            return _between_kept(*contacts_across(a, b, axis, layout.method, layout.scale))
+
         for box in layout.blocks_in(region.read):
             path, is_own = file_for(self._blocks, box), bool((box & region.write).size)
             with explained(f"Cannot read {path}"), np.load(path) as file:
@@ -80,15 +86,10 @@ class Joining(Task[Tensors]):
                 for axis in range(layout.method == "2d", 3):
                     near, far = (_face(file, n, index) for n in (2 * axis, 2 * axis + 1))
                     if facing := waiting.pop((box.start, axis), None):
-                        for found, kind in (edges, "p"), (cuts, "cut"):
-                            if kind in near:
-                                before, after = (
-                                    (face["nodes"], face[kind]) for face in (facing, near)
-                                )
-                                across = contacts_across(
-                                    before, after, axis, layout.method, layout.scale
-                                )
-                                found.append(_between_kept(*across))
+                        before, after = ((face["nodes"], face["p"]) for face in (facing, near))
+                        edges.append(across(before, after, axis))
+                        if "cut" in near:
+                            cuts.append(across(_cut_cells(facing), _cut_cells(near), axis))
                     waiting[next_along(box, axis), axis] = far
         ids, own, size, start, stop, bodies = map(np.concatenate, zip(*nodes, strict=True))
         graph, seams = (Graph.of_parts(parts, bodies) for parts in (edges, cuts))
@@ -102,6 +103,11 @@ def _face(file: Mapping[str, Array], number: int, index: Array) -> Tensors:
     if (name := f"face{number}_cut") in file:
         face["cut"] = file[name] * np.uint8(255)
     return face
+
+
+def _cut_cells(face: Tensors) -> tuple[Array, Bytes]:
+    """Without membranes: where one lies along the face, each side's fragment floods across it."""
+    return np.where(face["p"] < 128, face["nodes"], -1), face["cut"]
 
 
 def _between_kept(ends: Array, contacts: Array) -> tuple[Array, Array]:

@@ -37,7 +37,8 @@ class Layout:
     @classmethod
     def of(cls, extent: Box, method: Method, scale: int, block_px: int | None) -> Self:
         depth, side = (64, 512) if method == "cubic" else (16, 1024)
-        side = round_up(block_px or side, 64)
+        # Smaller blocks would cut most large cells more than once, and be mostly halo.
+        side = round_up(block_px or side, 256)
         return cls(extent, method, scale, (depth, side, side))
 
     @property

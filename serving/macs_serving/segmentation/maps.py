@@ -47,6 +47,7 @@ def as_bytes(values: Array, full: float) -> Bytes:
 
 def check_map(target: Target, membranes: Volume) -> None:
     """Refuses the commonest mistakes: a map of the inside of cells, or the image itself."""
+    full_scale(membranes, target.extent)
     found = []
     for box in sample_boxes(target.extent)[:8]:
         raw, p = (

@@ -5,9 +5,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from skimage.metrics import adapted_rand_error, variation_of_information
 
 from macs_core.labels.overlap import confusion
-from macs_serving.segmentation.metrics import mask_vi, measure, threshold_vi
+from macs_serving.segmentation.metrics import (
+    Contingency,
+    away_from_boundaries,
+    mask_vi,
+    measure,
+    measure_3d,
+    threshold_vi,
+)
 from macs_training.adaptation.weighing import leep
 
 
@@ -21,7 +29,7 @@ def test_overlaps_and_mask_vi_match_their_definitions(seed):
     rng = np.random.default_rng(seed)
     predicted, label = rng.random((20, 30)) < 0.4, rng.choice([0, 128, 255], (20, 30)).astype("u1")
     p, t = predicted[label != 128], label[label != 128] == 255
-    result = measure([(predicted, label)])
+    result = measure([(predicted * np.uint8(255), label)])
     assert result["dice"] == pytest.approx(2 * (p & t).sum() / (p.sum() + t.sum()))
     assert result["iou"] == pytest.approx((p & t).sum() / (p | t).sum())
     assert (result["precision"], result["recall"]) == pytest.approx((t[p].mean(), p[t].mean()))
@@ -32,7 +40,21 @@ def test_overlaps_and_mask_vi_match_their_definitions(seed):
     )
 
 
-def test_cell_vi_sees_merges_and_splits_but_not_width():
+@given(st.integers(0, 999))
+def test_splits_merges_and_rand_error_match_scikit_image(seed):
+    truth, found = np.random.default_rng(seed).integers(0, 6, (2, 3, 9, 9))
+    table = Contingency.of(truth, found * 10**12)
+    assert table.vi() == pytest.approx(variation_of_information(truth[truth > 0], found[truth > 0]))
+    assert table.rand_error() == pytest.approx(adapted_rand_error(truth, found)[0])
+
+
+def test_3d_measures_leave_out_two_pixels_around_each_boundary():
+    ids = np.repeat([[[4] * 6 + [9] * 6]], 5, axis=1)
+    assert away_from_boundaries(ids)[0, 2].tolist() == [4] * 4 + [0] * 4 + [9] * 4
+    assert measure_3d(np.repeat([[[1] * 8 + [2] * 4]], 5, axis=1), ids)["vi_3d"] == 0
+
+
+def test_threshold_vi_sees_merges_and_splits_but_not_width():
     label = np.zeros((10, 21), "u1")
     label[:, 10] = 255
     thick, gap = label > 0, label > 0
