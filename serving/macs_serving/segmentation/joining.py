@@ -18,6 +18,8 @@ from macs_serving.segmentation.layout import Layout, file_for, next_along
 
 CUT_SHARE = 0.75
 """Two pieces are one fragment if, along this much of their contact, both blocks saw no boundary."""
+SLIVER_P = 0.7
+"""A piece with this mean probability is part of a membrane. A cell with its wall has under 0.5."""
 
 
 class Joining(Task[Tensors]):
@@ -61,8 +63,7 @@ class Joining(Task[Tensors]):
         are its own, their extents, their graph, and the pairs that a block's face cut apart."""
         layout, count = self._layout, 0
         low, high = region.read.start, np.add(region.read.start, region.read.shape)
-        edges: list[tuple[Array, Array]] = []
-        cuts: list[tuple[Array, Array]] = []
+        edges, cuts, inner = (list[tuple[Array, Array]]() for _ in range(3))
         nodes, waiting = [], dict[tuple[Triple, int], Tensors]()
 
         def across(
@@ -89,11 +90,16 @@ class Joining(Task[Tensors]):
                         before, after = ((face["nodes"], face["p"]) for face in (facing, near))
                         edges.append(across(before, after, axis))
                         if "cut" in near:
-                            cuts.append(across(_cut_cells(facing), _cut_cells(near), axis))
+                            before, after = (
+                                (face["nodes"], face["cut"]) for face in (facing, near)
+                            )
+                            cuts.append(across(before, after, axis))
+                            cells = np.where(near["p"] < 128, near["nodes"], -1)
+                            inner.append(across(before, (cells, near["cut"]), axis))
                     waiting[next_along(box, axis), axis] = far
         ids, own, size, start, stop, bodies = map(np.concatenate, zip(*nodes, strict=True))
-        graph, seams = (Graph.of_parts(parts, bodies) for parts in (edges, cuts))
-        halves = seams.edges[seams.contacts[:, 1] > CUT_SHARE * seams.contacts[:, 0]]
+        graph, seams, in_cells = (Graph.of_parts(parts, bodies) for parts in (edges, cuts, inner))
+        halves = _halves(seams, in_cells)
         return ids, own, Extents(size, start, stop), graph, halves
 
 
@@ -105,9 +111,21 @@ def _face(file: Mapping[str, Array], number: int, index: Array) -> Tensors:
     return face
 
 
-def _cut_cells(face: Tensors) -> tuple[Array, Bytes]:
-    """Without membranes: where one lies along the face, each side's fragment floods across it."""
-    return np.where(face["p"] < 128, face["nodes"], -1), face["cut"]
+def _halves(seams: Graph, inner: Graph) -> Array:
+    """The pairs of pieces that are one fragment. `inner` counts only what is not membrane.
+
+    Where a membrane lies along a face, the fragment on each side floods across it, and they seem
+    to be one. So a pair has to meet inside a cell. A sliver of membrane goes to one piece only.
+    """
+    length, flagged = seams.contacts[:, 0], seams.contacts[:, 1]
+    size, p = seams.bodies[:, 0], seams.bodies[:, 1]
+    order = np.argsort(-length, kind="stable")
+    pairs = seams.edges[order[(flagged > CUT_SHARE * length)[order]]]
+    inside = np.isin(pairs @ (len(size), 1), inner.edges @ (len(size), 1))
+    nodes, first = np.unique(pairs, return_index=True)
+    inside[first[(p > SLIVER_P * size)[nodes]] // 2] = True
+    halves: Array = pairs[inside]
+    return halves
 
 
 def _between_kept(ends: Array, contacts: Array) -> tuple[Array, Array]:

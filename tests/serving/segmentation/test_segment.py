@@ -46,11 +46,9 @@ def vi(found, ids):
 
 def cubes(side):
     """Cubic voxels, with walls across every axis."""
-    z, y, x = np.indices((side,) * 3)
-    ids, walls = (
-        1 + z // 32 * 25 + y // 32 * 5 + x // 32,
-        (z % 32 < 4) | (y % 32 < 4) | (x % 32 < 4),
-    )
+    places = np.indices((side,) * 3).clip(4, 127)
+    places[0] += 16 * ((places[1] // 32 + places[2] // 32) % 2)  # Like bricks.
+    ids, walls = 1 + np.tensordot([16, 4, 1], places // 32, 1), (places % 32 < 4).any(0)
     raw = ndimage.gaussian_filter(170.0 - 110 * walls, 1) + np.random.default_rng(0).normal(
         0, 8, ids.shape
     )
