@@ -118,7 +118,7 @@ def speed(folder, names):
 def memory(folder, sizes):
     """Sections of 4096², in which hard links repeat a stack that is mirrored along z."""
     raw, _, membranes = stack("snemi3d", folder)
-    header("Gvx", "s", "Mvx/s", "Peak MB")
+    header("Gvx", "Peak MB")
     for gvx in sizes:
         count = round(gvx * 1e9 / 4096**2)
         with tempfile.TemporaryDirectory(dir=folder) as name:
@@ -130,8 +130,8 @@ def memory(folder, sizes):
                     else:
                         os.link(sections / f"{source}.tif", sections / f"{z}.tif")
             options = "--voxels", "thick", "--pixel-size", 6, "--out", Path(name, "ids.zarr")
-            spent, peak = timed("segment", Path(name, "raw"), "--map", Path(name, "map"), *options)
-        row(gvx, f"{spent:.0f}", f"{count * 4096**2 / 1e6 / spent:.1f}", f"{peak:.0f}")
+            _, peak = timed("segment", Path(name, "raw"), "--map", Path(name, "map"), *options)
+        row(gvx, f"{peak:.0f}")
 
 
 if __name__ == "__main__":
