@@ -41,6 +41,7 @@ def jobs(out, volume, dataset, graph):
     yield "select", [run], {"out": out / "again", "seed": 1}
     yield "queue", [run], {"tool": "webknossos"}
     yield "predict", [volume], {"out": out / "map.zarr"}
+    yield "segment", [volume], {"out": out / "ids.zarr", "map": out / "map.zarr"}
     yield "import_model", [graph], {"out": out / "import", "trained_on": volume}
     yield "weigh", [volume], {"out": out / "ensemble"}
     yield "distill", [volume], {"out": out / "student", "teacher": out / "ensemble", **steps}
@@ -48,6 +49,7 @@ def jobs(out, volume, dataset, graph):
     yield "export", [out / "student"], {"sample": volume}
     for proposal in sorted((run / "proposals").iterdir())[:8]:  # Stand-ins, only to be timed.
         shutil.copy(proposal, run / "labels")
+    yield "review", [run], {}
     yield "finetune", [run], {"out": out / "tuned", **steps}
     yield "train", [dataset], {"out": out / "source", **steps}
     yield "evaluate", [dataset], {}

@@ -51,6 +51,9 @@ class Cutting(Task[Cut]):
     def is_done(self, block: Block) -> bool:
         return file_for(self._folder, block.write).exists()
 
+    def helpers_wanted(self, threads: int) -> int:
+        return 0  # The watershed releases the GIL, so threads do not wait for each other.
+
     def read(self, block: Block) -> Array:
         return as_bytes(self._membranes.read(block.read), self._full)
 
