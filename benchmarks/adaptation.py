@@ -5,6 +5,7 @@ from functools import partial
 from itertools import combinations
 
 import numpy as np
+import tifffile
 from scipy.stats import spearmanr
 
 import macs_deploy
@@ -16,12 +17,11 @@ from macs_serving.segmentation.metrics import measure
 from macs_training.adaptation.teacher import WINDOWS
 from macs_training.adaptation.weighing import judge, weights_for
 from macs_training.networks.weights import load_weights
+from mixed import volume_of
 
-# These two may not be shipped; the other three sources are.
-OWN_SOURCES = {
-    "isbi2012": {"arch": "unet", "width": 8, "steps": 1500},
-    "vnc": {"arch": "resunet", "steps": 2500},
-}
+OWN_SOURCES = ("isbi2012", "vnc")
+"""These two may not be shipped, so they are trained here. The other three sources are shipped."""
+SOURCE_STEPS = 4000
 STUDENTS = {"compact": None, "unet": 8, "resunet": None, "deeplab": None}
 SHORT_STEPS = 400
 
@@ -33,29 +33,36 @@ def sources(work, target):
         if (folder := work / "sources" / name).exists():
             return open_model(folder)
         return macs_deploy.train(
-            domain(name), out=folder, pixel_size=PIXEL_NM[name], **OWN_SOURCES[name]
+            domain(name), out=folder, pixel_size=PIXEL_NM[name], steps=SOURCE_STEPS
         )
 
-    return {name: source(name) for name in PIXEL_NM if name != target}
+    return {name: source(name) for name in PIXEL_NM if name not in target.split("+")}
 
 
-def student(work, target):
-    if (folder := work / target / "student").exists():
+def volume_file(work, target, seed):
+    if not (path := work / target / str(seed) / "volume.tif").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(path, volume_of(target, seed).raw, photometric="minisblack")
+    return path
+
+
+def student(work, target, seed=0):
+    """`target` is a domain or a mix. None of its tissues is among the sources."""
+    if (folder := work / target / str(seed) / "student").exists():
         return open_model(folder)
-    models = list(sources(work, target).values())
-    # The labels only add LEEP to the report.
     return macs_deploy.adapt(
-        domain(target) / "train/raw",
+        volume_file(work, target, seed),
         folder,
-        source=models,
-        pixel_size=PIXEL_NM[target],
-        labels=domain(target),
+        source=list(sources(work, target).values()),
+        pixel_size=PIXEL_NM[target.split("+")[0]],
+        labels=domain(target) if target in PIXEL_NM and not seed else None,  # To report LEEP.
+        seed=seed,
     )
 
 
 def tested(target, model):
     result = macs_deploy.evaluate(domain(target), model=model, pixel_size=PIXEL_NM[target])
-    return [result["dice"], result["vi"]]
+    return [result["dice"], result["vi_segments"]]
 
 
 def ensembles(work, target):
@@ -77,7 +84,7 @@ def ensembles(work, target):
         result = measure(
             zip((255 * p).round().astype("u1"), (section.label for section in test), strict=True)
         )
-        return [result["dice"], result["vi"]]
+        return [result["dice"], result["vi_segments"]]
 
     names = list(sources(work, target))
     results = {method: mixed(names, method) for method in ("equal", "macs")}
@@ -139,7 +146,7 @@ def main() -> None:
                 work / target / f"{part.__name__}.json", partial(part, work, target)
             )
     print(hardware())
-    header("Dice, VI", *results, "Mean")
+    header("Dice, `vi_segments`", *results, "Mean")
     for name in results[arguments.domains[0]]:
         values = [result[name] for result in results.values()]
         values.append(np.mean(values, 0))

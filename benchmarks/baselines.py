@@ -89,5 +89,5 @@ def published_rounds(network, score, train, test, totals, patch, seed):
             ((255 * member.predict(section.grey)).round().astype("u1"), section.label)
             for section in test
         )
-        rows.append({"patches": len(chosen), "dice": result["dice"], "vi": result["vi"]})
+        rows.append({"patches": len(chosen), **result})
     return rows

@@ -32,7 +32,7 @@ def work_folder(parser) -> None:
     parser.add_argument(
         "--work", type=Path, required=True, help="keeps models and finished results"
     )
-    parser.add_argument("--domains", nargs="+", default=list(PIXEL_NM), choices=list(PIXEL_NM))
+    parser.add_argument("--domains", nargs="*", default=list(PIXEL_NM), choices=list(PIXEL_NM))
 
 
 def remembered(path: Path, compute):
@@ -79,6 +79,13 @@ def write_stack(path: Path, sections, count: int, side: int = 4096) -> None:
 
         list(ordered_map(write, enumerate(sections), usable_cores()))
         os.fsync(file.fileno())  # Or the kernel writes it out while a job is being timed.
+
+
+def write_dataset(folder: Path, images, masks) -> None:
+    for name, stack in ("raw", images), ("membranes", masks):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for z, section in enumerate(stack):
+            Image.fromarray(section).save(folder / name / f"{z:03d}.png")
 
 
 def timed(*arguments, command=COMMAND, limit_s=86400) -> tuple[float, float]:

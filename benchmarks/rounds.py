@@ -1,176 +1,171 @@
-"""Annotation rounds from the leave-one-out students of adaptation.py, measured on `test`."""
+"""One round of annotation from each leave-one-out student, with simulated annotators.
+
+Each seed has its own volume, student, queue and fine-tuning. Finished results are kept in --work,
+so two processes can share the seeds, and a third call then prints the tables.
+"""
 
 import argparse
-import shutil
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import macs_deploy
-from adaptation import sources, student
-from baselines import dropout_score, laplace_score, published_rounds, random_score
-from common import PIXEL_NM, domain, hardware, header, remembered, row, timed, work_folder
-from macs_core.labels.datasets import load_dataset
-from macs_training.adaptation.charts import draw_curves
+from adaptation import student, volume_file
+from common import PIXEL_NM, domain, hardware, header, remembered, row, work_folder
+from macs_serving.quality.annotators import ANNOTATORS
 from macs_training.adaptation.simulation import Annotator
-from macs_training.networks import build
-from macs_training.networks.weights import load_weights
+from mixed import MIXES, tissues, volume_of
 
-SEEDS = 3
-PUBLISHED_TOTALS = [21 * n for n in range(1, 7)]
-BUDGETS = (0.1, 0.2, 0.4, 0.6, 0.8, 1.0)
-
-
-def simulated(work, target, name, **options):
-    out = work / target / name
-    shutil.rmtree(out, ignore_errors=True)
-    model, size = student(work, target), PIXEL_NM[target]
-    return macs_deploy.simulate(domain(target), out=out, model=model, pixel_size=size, **options)[
-        "rounds"
-    ]
+PATCH_PX = 128
+FIGURES = ("dice", "vi_segments", "vi")
+DEFAULT = ("diverse", 8, "exact")
+"""A trial: the strategy, the number of patches and the annotator."""
+ON_DOMAINS = [DEFAULT, ("random", 8, "exact"), *(("diverse", 8, a) for a in list(ANNOTATORS)[1:])]
+ON_MIXES = [DEFAULT, ("random", 24, "exact")]
+SUPERVISED_STEPS, SUPERVISED_SEEDS = 4000, 1
+ARTEFACT_SHARE = 0.02
+"""A simulated annotator rejects a patch with more."""
+CHANGE = 0.05
 
 
-def splits(target):
-    return [load_dataset(domain(target), split).sections for split in ("train", "test")]
+class Study:
+    def __init__(self, work: Path, split: str, seeds) -> None:
+        self.work, self.split, self.seeds = work, split, seeds
 
-
-def one_round(work, target, k, strategy):
-    rows = simulated(
-        work, target, f"{strategy}-{k}", k=k, rounds=1, patch=128, strategy=strategy, seeds=SEEDS
-    )
-    return [[r["dice"], r["vi"]] for r in rows if r["round"]]
-
-
-def six_published_rounds(work, target):
-    """(round, seed, metric)"""
-    runs, data = [], splits(target)
-    for seed in range(SEEDS):
-        network, fits = load_weights(student(work, target))
-        rows = published_rounds(
-            network, laplace_score(network, fits), *data, PUBLISHED_TOTALS, 128, seed
-        )
-        runs.append([[r["dice"], r["vi"]] for r in rows])
-    return np.swapaxes(runs, 0, 1).tolist()
-
-
-def few_labels(work, targets, counts) -> None:
-    table = {}
-    for k in counts:
-        for strategy in ("diverse", "random", "macs"):
-            table[f"`{strategy}`, {k} patches"] = [
-                remembered(
-                    work / t / f"{strategy}-{k}.json", partial(one_round, work, t, k, strategy)
-                )
-                for t in targets
-            ]
-    published = np.array(
-        [
-            remembered(work / t / "published.json", partial(six_published_rounds, work, t))
-            for t in targets
+    def measured(self, target, model):
+        """The mean over the target's tissues."""
+        results = [
+            macs_deploy.evaluate(folder, model=model, split=self.split, pixel_size=size)
+            for folder, size in tissues(target, self.split, self.work)
         ]
-    )
-    for number in (0, 2, 5):
-        table[f"Published recipe, {PUBLISHED_TOTALS[number]} patches"] = published[:, number]
+        return {name: np.mean([result[name] for result in results]) for name in FIGURES}
 
-    header("Dice, VI (± over seeds)", *targets, "Mean")
-    for name, values in table.items():
-        cells = [*np.array(values), np.mean(values, 0)]
-        row(
-            name,
-            *(
-                "{:.3f} ± {:.3f}, {:.2f} ± {:.2f}".format(
-                    *np.c_[c.mean(0), c.std(0, ddof=1)].ravel()
-                )
-                for c in cells
-            ),
+    def queue(self, target, seed, out, **options):
+        volume, size = volume_file(self.work, target, seed), PIXEL_NM[target.split("+")[0]]
+        model = student(self.work, target, seed)
+        run = macs_deploy.score(volume, model=model, out=out, pixel_size=size, seed=seed, **options)
+        return run, {str(volume.resolve()): volume_of(target, seed).masks}
+
+    def round(self, target, seed, strategy, k, annotator):
+        volume = volume_of(target, seed)
+        folder = self.work / target / str(seed) / f"{strategy}-{k}-{annotator}"
+        run, masks = self.queue(
+            target, seed, folder / "run", k=k, strategy=strategy, patch=PATCH_PX
         )
+        spoilt = [p for p in run.queue if volume.artefacts[p.box.slices].mean() > ARTEFACT_SHARE]
+        for patch in spoilt:
+            run.crop("rejected", patch).touch()
+        effort = Annotator(masks, ANNOTATORS[annotator]).annotate(run, seed)
+        model = macs_deploy.finetune(run, out=folder / "model", encoding="white", seed=seed)
+        found = {
+            "artefacts": len(spoilt) / k,
+            "rare": np.mean([volume.rare[p.z] for p in run.queue]),
+        }
+        found |= {"undone": model.manifest.training["kept_earlier_weights"]}
+        if target in PIXEL_NM:
+            # In a folder of its own, so that the round above did not have its help.
+            audit, _ = self.queue(target, seed, folder.parent / "audit/run", audit=True, nearby=0)
+            Annotator(masks, ANNOTATORS["exact"]).annotate(audit)
+            judged = macs_deploy.evaluate(audit, model=model, encoding="white")
+            found |= {name: judged[name] for name in ("verdict", "change")}
+        return found | effort | self.measured(target, model)
 
-
-def curve(work, target, method):
-    if method == "defaults":
-        return simulated(work, target, "curve")[1:]
-    train, test = splits(target)
-    totals = [round(share * sum(s.grey.size for s in train) / 256**2) for share in BUDGETS]
-    if method == "published recipe":
-        network, fits = load_weights(student(work, target))
-        score = laplace_score(network, fits)
-    elif method == "NeuroADDA":
-        table = student(work, target).manifest.training["sources"]
-        network, _ = load_weights(
-            sources(work, target)[min(table, key=lambda n: table[n]["distance"])]
-        )
-        score = dropout_score(network)
-    else:
-        torch.manual_seed(0)
-        network, score = build("compact"), random_score
-    return published_rounds(network, score, train, test, totals, 256, 0)
-
-
-def curves(work, targets) -> None:
-    header("Dice, VI", *(f"{share:.0%}" for share in BUDGETS))
-    means = []
-    for method in ("defaults", "published recipe", "from scratch", "NeuroADDA"):
-        runs = [
-            remembered(work / t / f"curve-{method}.json", partial(curve, work, t, method))
-            for t in targets
-        ]
-        # A queue of patches that never overlap runs out before the volume is covered.
-        values = np.mean(
-            [[[r["dice"], r["vi"]] for r in (run + run[-1:] * 6)[:6]] for run in runs], 0
-        )
-        row(method, *(f"{dice:.3f}, {vi:.2f}" for dice, vi in values))
-        means += [
-            {"strategy": method, "round": s, "share": s, "dice": d, "vi": v}
-            for s, (d, v) in zip(BUDGETS, values, strict=True)
-        ]
-    draw_curves(work / "curves.png", means)
-
-
-def small_rounds(work, target):
-    return [r["dice"] for r in simulated(work, target, "small", k=8, rounds=4, patch=128)]
-
-
-def steadiness(work, targets) -> None:
-    """Does any round do harm?"""
-    header("The least change in Dice from one round", *targets)
-    small = [remembered(work / t / "small.json", partial(small_rounds, work, t)) for t in targets]
-    large = [
-        remembered(work / t / "curve-defaults.json", partial(curve, work, t, "defaults"))
-        for t in targets
-    ]
-    large = [[s[0], *(r["dice"] for r in rows)] for s, rows in zip(small, large, strict=True)]
-    for name, runs in {"Four rounds of 8 patches": small, "Budgets of 10–100%": large}.items():
-        row(name, *(f"{np.diff(dices).min():+.3f}" for dices in runs))
-
-
-def finetune_seconds(work, targets) -> None:
-    header("One round of 8 patches", *targets)
-    times = []
-    for target in targets:
+    def supervised(self, target, seed):
         with tempfile.TemporaryDirectory() as folder:
-            annotator = Annotator.of(load_dataset(domain(target), "train"), Path(folder))
-            options = {"model": student(work, target), "k": 8, "patch": 128}
-            run = macs_deploy.score(list(annotator.masks), out=Path(folder, "run"), **options)
-            annotator.annotate(run)
-            times.append(timed("finetune", run.path, "--out", Path(folder, "model"))[0])
-    row("`finetune`, whole command, s", *(f"{spent:.0f}" for spent in times))
+            options = {"steps": SUPERVISED_STEPS, "seed": seed, "pixel_size": PIXEL_NM[target]}
+            model = macs_deploy.train(domain(target), out=Path(folder, "model"), **options)
+            return self.measured(target, model)
+
+    def results(self, target, trial):
+        """For each seed. `trial` may also be "student" or "supervised"."""
+
+        def compute(seed):
+            if trial == "student":
+                return self.measured(target, student(self.work, target, seed))
+            if trial == "supervised":
+                return self.supervised(target, seed)
+            return self.round(target, seed, *trial)
+
+        name = trial if isinstance(trial, str) else "-".join(map(str, trial))
+        return [
+            remembered(
+                self.work / target / str(seed) / f"{name}-{self.split}.json", partial(compute, seed)
+            )
+            for seed in self.seeds
+            if trial != "supervised" or seed < SUPERVISED_SEEDS
+        ]
+
+    def table(self, targets, trial, figure):
+        """(target, seed)"""
+        return np.array([[r[figure] for r in self.results(t, trial)] for t in targets])
+
+
+def standard_error(values):
+    return values.std(ddof=1) / np.sqrt(len(values)) if len(values) > 1 else 0.0
+
+
+def accuracy(study, targets, trials) -> None:
+    header("`vi_segments` ± its standard error, Dice", *targets, "Mean")
+    for trial in trials:
+        vi, dice = (study.table(targets, trial, figure) for figure in ("vi_segments", "dice"))
+        if vi.size:
+            cells = zip([*vi, vi.mean(0)], [*dice, dice.mean(0)], strict=True)
+            name = trial if isinstance(trial, str) else "{1} `{0}`, {2}".format(*trial)
+            row(
+                name,
+                *(f"{v.mean():.3f} ± {standard_error(v):.3f}, {d.mean():.3f}" for v, d in cells),
+            )
+
+
+def effort(study, targets, trials) -> None:
+    header(
+        "Mean of a round", "Traced, px", "Clicks", "Artefacts", "Rare tissue", "Thresholded `vi`"
+    )
+    for trial in trials:
+        names = "traced_px", "clicks", "artefacts", "rare", "vi"
+        means = (study.table(targets, trial, name).mean() for name in names)
+        forms = ",.0f", ".0f", ".0%", ".0%", ".2f"
+        row("{1} `{0}`, {2}".format(*trial), *map(format, means, forms))
+    print(f"\nBefore the round, `vi` was {study.table(targets, 'student', 'vi').mean():.2f}.")
+
+
+def harm_and_advice(study, targets) -> None:
+    before = study.table(targets, "student", "vi_segments")
+    changes = np.array([study.table(targets, t, "vi_segments") - before for t in ON_DOMAINS])
+    header("The largest rise of `vi_segments` in one round", *targets)
+    for trial, change in zip(ON_DOMAINS, changes, strict=True):
+        row("{1} `{0}`, {2}".format(*trial), *(f"{rise:+.3f}" for rise in change.max(1)))
+    verdicts = np.array([study.table(targets, trial, "verdict") for trial in ON_DOMAINS])
+    said = np.char.endswith(verdicts, "harmed").astype(int) - np.char.endswith(verdicts, "helped")
+    agreement = (said * np.sign(changes))[np.abs(changes) > CHANGE]
+    print(
+        f"\nOf {agreement.size} rounds that changed `vi_segments` by over {CHANGE}, the advice had "
+        f"the right sign in {np.sum(agreement > 0)} and the wrong one in {np.sum(agreement < 0)}."
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["few", "curves", "steady", "time"])
-    parser.add_argument("--patches", type=int, nargs="+", default=[8, 32], help="for few")
     work_folder(parser)
-    arguments = parser.parse_args()
+    parser.add_argument("--mixes", nargs="*", default=MIXES, choices=MIXES)
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--split", default="test")
+    a = parser.parse_args()
+    study = Study(a.work, a.split, a.seeds)
     print(hardware())
-    if arguments.part == "few":
-        few_labels(arguments.work, arguments.domains, arguments.patches)
-    else:
-        parts = {"curves": curves, "steady": steadiness, "time": finetune_seconds}
-        parts[arguments.part](arguments.work, arguments.domains)
+    for targets, trials in (a.domains, ON_DOMAINS), (a.mixes, ON_MIXES):
+        for target, trial in product(targets, trials):
+            study.results(target, trial)
+    if a.domains:
+        accuracy(study, a.domains, ["student", *ON_DOMAINS, "supervised"])
+        effort(study, a.domains, ON_DOMAINS)
+        harm_and_advice(study, a.domains)
+    if a.mixes:
+        accuracy(study, a.mixes, ["student", *ON_MIXES])
+        effort(study, a.mixes, ON_MIXES)
 
 
 if __name__ == "__main__":

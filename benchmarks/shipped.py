@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,17 @@ import tifffile
 import torch
 
 import macs_deploy
-from common import PIXEL_NM, domain, hardware, header, real_sections, row, seconds, timed
+from common import (
+    domain,
+    hardware,
+    header,
+    real_sections,
+    remembered,
+    row,
+    seconds,
+    timed,
+    work_folder,
+)
 from macs_core.models.folder import open_model
 from macs_export.ensemble import load_module
 from macs_training.data.windows import as_batch
@@ -18,7 +29,12 @@ from published import patches
 
 def tested(name, model=None):
     result = macs_deploy.evaluate(domain(name), model=model)
-    return f"{result['dice']:.3f}, {result['vi']:.2f}"
+    return [result["dice"], result["vi_segments"]]
+
+
+def adapted(name, seed, folder):
+    spent, _ = timed("adapt", domain(name) / "train/raw", "--out", folder, "--seed", seed)
+    return [*tested(name, folder), spent]
 
 
 @torch.no_grad()
@@ -44,15 +60,26 @@ def ensemble_speed(teacher: Path, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("domains", nargs="*", default=list(PIXEL_NM))
-    names = parser.parse_args().domains
+    work_folder(parser)
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--speed", action="store_true", help="also time the last ensemble")
+    a = parser.parse_args()
     print(hardware())
-    header("Dice, VI", "`general`", "After `adapt`", "`adapt`, s")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in names:
-            spent, _ = timed("adapt", domain(name) / "train/raw", "--out", Path(folder, name))
-            row(name, tested(name), tested(name, Path(folder, name)), f"{spent:.0f}")
-        ensemble_speed(Path(folder, names[-1], "teacher"), Path(folder))
+    header("Dice, `vi_segments`", "`general`", "After `adapt`", "The largest rise", "`adapt`, s")
+    for name in a.domains:
+        folders = {seed: a.work / name / str(seed) / "from-shipped" for seed in a.seeds}
+        dice, vi, spent = np.transpose(
+            [
+                remembered(f.with_suffix(".json"), partial(adapted, name, n, f))
+                for n, f in folders.items()
+            ]
+        )
+        before, after = tested(name), (dice.mean(), vi.mean())
+        cells = ("{:.3f}, {:.3f}".format(*pair) for pair in (before, after))
+        row(name, *cells, f"{vi.max() - before[1]:+.3f}", f"{np.median(spent):.0f}")
+    if a.speed:
+        with tempfile.TemporaryDirectory() as folder:
+            ensemble_speed(folders[a.seeds[0]] / "teacher", Path(folder))
 
 
 if __name__ == "__main__":

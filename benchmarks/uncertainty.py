@@ -1,4 +1,4 @@
-"""What the Laplace term adds, what MC dropout costs, and how queues treat planted artefacts."""
+"""What the Laplace term adds, and what MC dropout costs."""
 
 import argparse
 import shutil
@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import tensorstore as ts
 import torch
-from scipy import ndimage
 from scipy.stats import spearmanr
 from torch.nn import functional as F
 
@@ -115,55 +114,15 @@ def dropout() -> None:
         row(name, f"{grey.size / spent / 1e6:.2f}", f"{spent / min(times.values()):.1f}")
 
 
-def plant(volume, rng):
-    """Folds, cracks, dirt and blur in turn, until they cover 5% of the area."""
-    planted, kind = np.zeros(volume.shape, bool), 0
-    y, x = np.indices(volume.shape[1:])
-    while planted.mean() < 0.05:
-        z, cy, cx = rng.integers(volume.shape)
-        angle, image = rng.uniform(0, np.pi), volume[z].astype(float)
-        along, across = (
-            (y - cy) * np.sin(a) + (x - cx) * np.cos(a) for a in (angle, angle + np.pi / 2)
-        )
-        length, width = rng.uniform((200, 8), (500, 25)) if kind < 2 else rng.uniform(40, 130, 2)
-        spot = np.hypot(along / length, across / width) < 1
-        looks = [
-            0.15 * image,
-            235 + 0.08 * image,
-            5 + 0.1 * image,
-            ndimage.gaussian_filter(image, 3),
-        ]
-        volume[z][spot] = (looks[kind] + rng.normal(0, 2, image.shape)).clip(0, 255)[spot]
-        planted[z] |= spot
-        kind = (kind + 1) % 4
-    return planted
-
-
-def artefacts(targets) -> None:
-    header("Queued patches with over 2% artefact", "`diverse`", "`macs`", "`random`")
-    for target in [t for t in targets if t in ("snemi3d", "vnc", "isbi2012")]:
-        sections = load_dataset(domain(target), "train").sections
-        volume = np.concatenate([s.volume.read(s.volume.box) for s in sections])
-        planted, shares = plant(volume, np.random.default_rng(0)), []
-        for strategy in ("diverse", "macs", "random"):
-            with tempfile.TemporaryDirectory() as folder:
-                run = macs_deploy.score(
-                    volume, out=Path(folder, "run"), patch=128, strategy=strategy
-                )
-            shares.append(np.mean([planted[p.box.slices].mean() > 0.02 for p in run.queue]))
-        row(target, *(f"{share:.0%}" for share in shares))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["laplace", "dropout", "artefacts"])
+    parser.add_argument("parts", nargs="*", default=["laplace", "dropout"])
     work_folder(parser)
     a = parser.parse_args()
     print(hardware())
     parts = {
         "laplace": lambda: laplace(a.work, a.domains),
         "dropout": dropout,
-        "artefacts": lambda: artefacts(a.domains),
     }
     with torch.no_grad():
         for name in a.parts:

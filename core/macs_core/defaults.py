@@ -4,14 +4,15 @@ AUTO = "auto"
 SEED = 0
 SPLIT = "test"
 
-K = 50
+K = 8
+AUDIT_K = 16
 PATCH_PX = 256
 STRATEGY = "diverse"
 
 ARCH = "compact"
 METHOD = "default"
 BATCH = 8
-DISTILL_STEPS = 2000
-FINETUNE_STEPS = 700
+DISTILL_STEPS = 1000
+FINETUNE_STEPS = 500
 
 THRESHOLD = 0.5

@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
 
@@ -13,9 +14,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+core_limit: ContextVar[int | None] = ContextVar("core_limit", default=None)
+"""Holds the `--threads` of a command that trains, for every stage that it calls."""
+
+
 def usable_cores() -> int:
-    """The cores that this process may use: a scheduler often grants fewer than the node has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that we may use: a scheduler often grants fewer than the node has."""
+    granted = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return core_limit.get() or granted or 1
 
 
 def ordered_map(

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from macs_core.defaults import ARCH, AUTO, DISTILL_STEPS, METHOD, SEED
-from macs_core.errors import needs_extra
 from macs_core.progress import log
-from macs_deploy.api import as_list
+from macs_deploy.api import as_list, trains
 
 if TYPE_CHECKING:
     from macs_core.models.folder import Model, ModelLike
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from macs_training.adaptation.teacher import Weighing
 
 
-@needs_extra("train")
+@trains
 def weigh(
     volume: VolumeLike,
     out: PathLike,
@@ -36,6 +35,7 @@ def weigh(
     mask: VolumeLike = None,
     pixel_size: float | None = None,
     membranes: str = AUTO,
+    threads: int | None = None,
 ) -> Model:
     """Weigh source models by their likeness to a volume, and write their ensemble.
 
@@ -49,7 +49,7 @@ def weigh(
     return _teacher(Weighing(target, as_list(source), method, cap or {}, labels, seed), out)
 
 
-@needs_extra("train")
+@trains
 def distill(
     volume: VolumeLike,
     out: PathLike,
@@ -67,11 +67,13 @@ def distill(
     mask: VolumeLike = None,
     pixel_size: float | None = None,
     membranes: str = AUTO,
+    threads: int | None = None,
 ) -> Model:
     """Train a fast student on a teacher's pseudo-labels for a volume.
 
-    `start` is a model to begin with, "scratch", or "auto": the teacher's heaviest network of the
-    student's form, if it has one. `device` is where to train. A stopped job continues.
+    `start` is a model to begin with, "scratch", or "auto": a network of the student's form from
+    within the teacher, which is `general` or else the heaviest. `device` is where to train.
+    A stopped job continues.
     """
     from macs_core.models.folder import open_model
     from macs_core.preprocessing.target import Target
@@ -82,7 +84,7 @@ def distill(
     return _student(job, open_model(teacher), runtime, precision, out)
 
 
-@needs_extra("train")
+@trains
 def adapt(
     volume: VolumeLike,
     out: PathLike,
@@ -103,6 +105,7 @@ def adapt(
     mask: VolumeLike = None,
     pixel_size: float | None = None,
     membranes: str = AUTO,
+    threads: int | None = None,
 ) -> Model:
     """Make a model for a volume that has no labels: weigh, then distill.
 

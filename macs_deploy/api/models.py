@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from macs_core.defaults import ARCH, AUTO, BATCH, SEED, SPLIT
-from macs_core.errors import needs_extra, require, require_choice
-from macs_deploy.api import as_list
+from macs_core.errors import require, require_choice
+from macs_deploy.api import as_list, trains
 
 if TYPE_CHECKING:
     from macs_core.models.folder import Model, ModelLike
+    from macs_core.runs.folder import RunLike
     from macs_core.types import PathLike
     from macs_core.volumes import VolumeLike
 
 
-@needs_extra("train")
+@trains
 def train(
     datasets: PathLike | Sequence[PathLike],
     *more: PathLike,
@@ -25,17 +26,20 @@ def train(
     width: int | None = None,
     steps: int = 4000,
     batch: int = BATCH,
+    variety: float = 0.5,
     seed: int = SEED,
     pixel_size: float | Sequence[float] | None = None,
     membrane_width: float | Sequence[float] | None = None,
     terms: str | Sequence[str] | None = None,
     membranes: str = AUTO,
     device: str = AUTO,
+    threads: int | None = None,
 ) -> Model:
     """Fit a source model on labelled data. Run it again to continue after an interruption.
 
     `pixel_size` (nm), `membrane_width` (px, to draw membranes from neuron ids) and `terms`
     (a licence, for the manifest) are each given once for all datasets, or once for each.
+    `variety` is the share of crops that get generated organelles, myelin and faint membranes.
     """
     from macs_core.labels.datasets import load_train_and_val
     from macs_core.models.folder import write_model
@@ -44,7 +48,7 @@ def train(
     from macs_training.source import SourceTraining
 
     require(paths := [*as_list(datasets), *more], "Give at least one dataset.")
-    job, columns = SourceTraining(arch, width, Recipe(steps, seed, batch), device), []
+    job, columns = SourceTraining(arch, width, Recipe(steps, seed, batch), variety, device), []
     for name, given in (
         ("pixel-size", pixel_size),
         ("membrane-width", membrane_width),
@@ -58,7 +62,7 @@ def train(
     return write_model(out, job.key, lambda s: write_network(s.path, job.run(s.checkpoint)))
 
 
-@needs_extra("train")
+@trains
 def import_model(
     file: PathLike,
     *,
@@ -68,6 +72,7 @@ def import_model(
     channel: int | None = None,
     pixel_size: float | None = None,
     membranes: str = AUTO,
+    threads: int | None = None,
 ) -> Model:
     """Make a source model of someone else's network.
 
@@ -83,7 +88,7 @@ def import_model(
     return write_model(out, job.key, lambda stage: job.run(stage.path, name), own.inputs)
 
 
-@needs_extra("train")
+@trains
 def export(
     model: ModelLike,
     *,
@@ -91,6 +96,7 @@ def export(
     sample: VolumeLike = None,
     pixel_size: float | None = None,
     membranes: str = AUTO,
+    threads: int | None = None,
 ) -> Model:
     """Rebuild a model's graphs. Every command that writes a model has already done so.
 
@@ -115,9 +121,11 @@ def export(
 
 
 def evaluate(
-    dataset: PathLike,
+    dataset: RunLike,
     *,
     model: ModelLike | None = None,
+    labels: VolumeLike = None,
+    encoding: str | None = None,
     split: str = SPLIT,
     pixel_size: float | None = None,
     membranes: str = AUTO,
@@ -125,13 +133,29 @@ def evaluate(
     device: str = AUTO,
     precision: str = AUTO,
 ) -> dict[str, Any]:
-    """Measure a model's membranes and segments against labelled data."""
+    """Measure a model's membranes and segments on a labelled dataset or run.
+
+    On a run, which is best an audit, each figure has an interval. The rounds that led to the model
+    are measured too, and drawn in the run's quality.html. `labels` and `encoding` are as for
+    `finetune`, and the default model is the one that scored the run.
+    """
     from macs_core.labels.datasets import load_dataset
     from macs_core.models.folder import open_model
+    from macs_core.runs import folder, gathering, whereabouts
     from macs_serving.inference.runtimes.catalogue import Choice
+    from macs_serving.quality.report import evaluate_run
     from macs_serving.segmentation.evaluation import evaluate_on
 
-    predictor, choice = open_model(model), Choice(runtime, device, precision)
+    choice = Choice(runtime, device, precision)
+    if isinstance(dataset, folder.Run) or folder.is_run(Path(dataset)):
+        settled = (split, pixel_size, membranes) == (SPLIT, None, AUTO)
+        require(settled, "--split, --pixel-size and --membranes are for a dataset, not for a run.")
+        run = folder.open_queue(dataset)
+        predictor = whereabouts.find_model(run) if model is None else open_model(model)
+        gathered = gathering.gather([run], as_list(labels), predictor, encoding)
+        return evaluate_run(gathered, predictor, choice)
+    require(labels is None and not encoding, "--labels and --encoding are for a run.")
+    predictor = open_model(model)
     return evaluate_on(
         load_dataset(dataset, split, pixel_size, membranes), split, predictor, choice
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from macs_core.defaults import AUTO, PATCH_PX, SEED, STRATEGY, THRESHOLD, K
+from macs_core.defaults import AUTO, PATCH_PX, SEED, THRESHOLD
 from macs_core.errors import require
 from macs_core.progress import log
 from macs_deploy.api import as_list
@@ -24,9 +24,10 @@ def score(
     *more: VolumeLike,
     model: ModelLike | None = None,
     out: PathLike | None = None,
-    k: int = K,
+    k: int | None = None,
     patch: int = PATCH_PX,
-    strategy: str = STRATEGY,
+    strategy: str | None = None,
+    audit: bool = False,
     exclude: RunLike | Sequence[RunLike] | None = None,
     nearby: int | None = None,
     seed: int = SEED,
@@ -47,6 +48,7 @@ def score(
 
     Without `out`, the run is named after the volume. A stopped job continues when called again.
     Of several volumes, one that cannot be scored is skipped and listed in `record.failed`.
+    An `audit` queues random patches, which measure models and are never trained on.
     A `shard`, as "I/N", writes scores only; `select` makes the queue from all N runs.
     """
     from macs_core.models.folder import open_model
@@ -59,9 +61,9 @@ def score(
 
     sources = [*as_list(volume), *more]
     job = Scoring(
-        settings=record.Settings(
-            k=k, patch=patch, strategy=strategy, nearby=nearby, seed=seed
-        ).checked(),
+        settings=record.Settings.of(
+            k=k, patch=patch, strategy=strategy, audit=audit, nearby=nearby, seed=seed
+        ),
         choice=Choice(runtime, device, precision),
         resources=Resources(threads, block, cluster, workers),
         shard=None if shard is None else Shard.parse(shard),
@@ -81,6 +83,7 @@ def select(
     k: int | None = None,
     patch: int | None = None,
     strategy: str | None = None,
+    audit: bool = False,
     exclude: RunLike | Sequence[RunLike] | None = None,
     nearby: int | None = None,
     seed: int | None = None,
@@ -97,6 +100,7 @@ def select(
 
     named = {"k": k, "patch": patch, "strategy": strategy, "nearby": nearby, "seed": seed}
     given = {name: value for name, value in named.items() if value is not None}
+    given |= {"audit": True} if audit else {}
     job = Reselection(
         list(map(open_run, [*as_list(runs), *more])), given, as_list(exclude), model, volume
     )

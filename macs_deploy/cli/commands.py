@@ -98,7 +98,13 @@ add(
     port=option(int, "Where to listen, on this machine only.", "any free port"),
     browser=option(bool, "Open the address in a browser."),
 )
-add(api.evaluate, output.show)
+add(
+    api.evaluate,
+    output.show_evaluation,
+    dataset=Annotated[Path, Argument(help="A labelled run, or a folder with raw and labels.")],
+    model=option(Path, "A model folder.", "the run's, or the shipped model"),
+    labels=Painted,
+)
 add(api.info, output.show, path=Annotated[str, Argument(help="A volume, model or run.")])
 add(api.doctor, output.show_doctor)
 add(api.demo, output.show_run, out=option(Path, "The folder to write."))
@@ -162,6 +168,7 @@ add(
     k=Annotated[int, Option("-k", "--k", help="Patches per round, in place of budgets.")],
     rounds=option(int, "With -k: how many rounds."),
     strategy=option(list[str], "How patches are chosen; repeat to compare."),
+    annotator=option(str, "Who is simulated: exact, brush (thin lines), clicks or careless."),
     seeds=option(int, "How many times to repeat each strategy."),
     steps=option(int, "Training steps of each round."),
     adapt_steps=option(int, "Training steps of adapt, which makes the model to begin with."),
@@ -174,6 +181,9 @@ add(
     datasets=Annotated[list[Path], Argument(help="Folders with raw and labels, or train and val.")],
     device=TrainDevice,
     batch=option(int, "Crops of 128 px in each step."),
+    variety=option(
+        float, "The share of crops with generated structures, which help on other tissue."
+    ),
     pixel_size=option(list[float], f"In nm. {EACH}"),
     membrane_width=option(list[float], f"Draw membranes this many px wide from neuron ids. {EACH}"),
     terms=option(list[str], f"The data's licence, to record. {EACH}"),

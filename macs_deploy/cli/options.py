@@ -6,12 +6,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from macs_core.defaults import AUDIT_K, STRATEGY, K
+
 
 def option(kind: Any, help: str, default: str | bool = True, panel: str | None = None) -> Any:
     """`default` puts into words a default that is worked out when the command runs."""
     return Annotated[kind, Option(help=help, show_default=default, rich_help_panel=panel)]
 
 
+_K = f"{K}, or {AUDIT_K} for an audit"
 _job = partial(option, panel="Volume and runtime")
 _many = partial(option, panel="Several GPUs or nodes")
 
@@ -32,9 +35,12 @@ OPTIONS: dict[str, Any] = {
     ],
     "seed": option(int, "The same seed gives the same result."),
     "split": option(str, "Where to measure: train, val or test."),
-    "k": Annotated[int, Option("-k", "--k", help="How many patches to queue.")],
+    "k": Annotated[int, Option("-k", "--k", help="How many patches to queue.", show_default=_K)],
     "patch": option(int, "A patch's side in pixels: a multiple of 32."),
-    "strategy": option(str, "diverse, top, macs (the paper's) or random."),
+    "strategy": option(str, "diverse, top, macs (the paper's) or random.", STRATEGY),
+    "audit": Annotated[
+        bool, Option("--audit", help="Random patches to measure models with, never trained on.")
+    ],
     "exclude": option(list[Path], "An earlier run whose patches to keep out."),
     "nearby": option(int, "The same spot within this many sections is one patch.", "2, or 100 nm"),
     "encoding": option(
@@ -60,7 +66,7 @@ OPTIONS: dict[str, Any] = {
     "mask": _job(str, "Only where this volume is not zero; it may be coarser."),
     "pixel_size": _job(float, "In nm.", "from the file, or the scale that suits the model"),
     "membranes": _job(str, "How they look in the images: auto, dark or bright."),
-    "threads": _job(int, "Threads that compute, in each worker.", "one per core"),
+    "threads": _job(int, "Threads that compute; on a cluster, in each worker.", "one per core"),
     "block": _job(int, "A block's side in pixels; smaller needs less memory.", "the model's"),
     "shard": _many(str, "I/N: do one of N parts, as a task of a job array."),
     "cluster": _many(str, "local, auto, or the HOST:PORT of a Ray cluster."),

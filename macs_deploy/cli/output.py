@@ -53,6 +53,20 @@ def show_review(facts: dict[str, Any], as_json: bool) -> None:
         raise typer.Exit(USER_ERROR)
 
 
+def show_evaluation(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json or "rounds" not in facts:
+        return show(facts, as_json)
+    titles = {"vi_merges": "merges", "vi_splits": "splits", "vi_segments": "both", "dice": "Dice"}
+    table = [["round", "model", *titles.values()]]
+    for row in facts["rounds"]:
+        ranges = ("{:.2f} ({:.2f}–{:.2f})".format(row[n], *row[f"{n}_interval"]) for n in titles)
+        table.append([str(row["round"]), row["model"], *ranges])
+    widths = [max(map(len, column)) + 2 for column in zip(*table, strict=True)]
+    lines = ["".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    head = f"On {facts['patches']} patches, with {facts['confidence']:.0%} intervals:"
+    return print(head, *lines, facts.get("advice", ""), f"Open {facts['page']}", sep="\n")
+
+
 def show_doctor(facts: dict[str, Any], as_json: bool) -> None:
     runtimes = {
         f"{r['runtime']} on {r['device']}": (
@@ -67,7 +81,9 @@ def show_model(model: Any, as_json: bool) -> None:
     manifest = model.manifest
     facts = {"model": str(model.path), **manifest.model_dump(mode="json", exclude={"files", "job"})}
     head = f"Wrote {model.path}: {manifest.architecture}, in {', '.join(manifest.parity)}"
-    training = dict(manifest.training)
+    # `finetune` has told of these already.
+    told = ("audit", "advice", "parent_hash")
+    training = {name: value for name, value in manifest.training.items() if name not in told}
     table = _source_table(training.pop("sources", {}))
     show(facts, as_json, "\n".join([head, *_lines(training, "  "), *table]))
 

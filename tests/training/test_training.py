@@ -179,7 +179,12 @@ def test_a_precision_that_fails_parity_is_not_offered(stack, monkeypatch):
 def test_shipped_models_are_intact_and_fitted_on_open_data(name):
     assert macs_deploy.info(name)["type"] == "model"
     manifest = open_model(name).manifest
-    assert {data.name for data in manifest.training_data} <= {"cremi-a", "snemi3d", "fib25"}
+    assert {data.name for data in manifest.training_data} <= {
+        "cremi-a",
+        "snemi3d",
+        "fib25",
+        "fib25-b",
+    }
     assert all(parity.passes(manifest.parity[precision]) for precision in ("float32", "int8"))
 
 

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from macs_core.errors import require
 from macs_core.labels.datasets import Dataset, Section
 from macs_core.models.manifest import Manifest, TrainingData
 from macs_core.staging import job_key
@@ -22,8 +23,11 @@ CROPS_PER_WINDOW = 128
 
 
 class SourceTraining:
-    def __init__(self, arch: str, width: int | None, recipe: Recipe, device: str) -> None:
-        self._arch, self._width = arch, resolve_width(arch, width)
+    def __init__(
+        self, arch: str, width: int | None, recipe: Recipe, variety: float, device: str
+    ) -> None:
+        require(0 <= variety <= 1, f"--variety is {variety}, but must be from 0 to 1.")
+        self._arch, self._width, self._variety = arch, resolve_width(arch, width), variety
         self._recipe, self._device = recipe, pick_device(device)
         self._train: list[Pool] = []
         self._val: list[Pool] = []
@@ -32,18 +36,19 @@ class SourceTraining:
     def add(self, data: Dataset, val: Sequence[Section], terms: str | None) -> None:
         for pools, sections in (self._train, data.sections), (self._val, val):
             examples = [Example.labelled(s.grey, s.label) for s in sections]
-            pools.append(Pool(examples, (1 / SOURCE_ZOOM, SOURCE_ZOOM)))
+            pools.append(Pool(examples, (1 / SOURCE_ZOOM, SOURCE_ZOOM), self._variety))
         pixels, size = sum(section.grey.size for section in data.sections), data.pixel_size_nm
-        self._records.append(
-            TrainingData(name=data.name, pixels=pixels, pixel_size_nm=size, terms=terms)
-        )
+        record = TrainingData(name=data.name, pixels=pixels, pixel_size_nm=size, terms=terms)
+        if record not in self._records:  # A dataset that is named twice gets a double share.
+            self._records.append(record)
 
     @property
     def key(self) -> str:
         pixels = hashlib.sha256()
         for example in (e for pool in self._train + self._val for e in pool.examples):
             pixels.update(example.grey.tobytes() + example.target.tobytes())
-        return job_key(pixels.hexdigest(), self._records, self._arch, self._width, self._recipe)
+        settings = self._arch, self._width, self._recipe, self._variety
+        return job_key(pixels.hexdigest(), self._records, settings)
 
     def run(self, checkpoint: Path) -> Trained:
         """Keeps the weights that do best on `val`."""
@@ -64,7 +69,7 @@ class SourceTraining:
             architecture=self._arch,
             width=self._width,
             training_data=self._records,
-            training=facts | {"val_dice": round(best or 0, 4)},
+            training=facts | {"variety": self._variety, "val_dice": round(best or 0, 4)},
         )
         known = [record.pixel_size_nm for record in self._records if record.pixel_size_nm]
         manifest.fit_to(

@@ -5,7 +5,6 @@ A small network's step is hundreds of kernels, each shorter than Python takes to
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +12,16 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from macs_core.threads import ordered_map, usable_cores
 from macs_training.data.augment import augment
 from macs_training.data.crops import Batches, Pool
 from macs_training.networks import Network
 from macs_training.recipe import Recipe
+from macs_training.threads import half_of_the_cores, team_of
 
 MAX_LOADERS = 12
+MAX_FEEDERS = 4
+"""Threads that prepare batches take turns at the interpreter, so more would add nothing."""
 WARM_UP_STEPS = 2
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -62,14 +65,40 @@ class Learner:
 
     def take_steps(self, pools: Sequence[Pool], steps: range) -> Iterator[int]:
         """Yields each step's number once it is taken. Its crops and noise follow from that."""
+        recipe = self._recipe
+        batches = Batches(pools, recipe.batch, recipe.crop_px, recipe.seed)
+        return (self._on_cpu if self._device.type == "cpu" else self._on_gpu)(batches, steps)
+
+    def _on_cpu(self, batches: Batches, steps: range) -> Iterator[int]:
+        """Other threads prepare the next batches while the network learns from this one."""
+
+        def prepare(step: int) -> tuple[Tensor, Tensor]:
+            crops, generator = batches[step], torch.Generator().manual_seed(self._seed_of(step))
+            return self._augmented(crops, generator), crops
+
+        def prepare_alone(step: int) -> tuple[Tensor, Tensor]:
+            torch.set_num_threads(1)  # This counts for the calling thread only.
+            return prepare(step)
+
+        # A costlier network needs every core, and its long operations make waiting matter less.
+        team = half_of_the_cores() if self._network.is_light else usable_cores()
+        feeders = min(usable_cores() - team, MAX_FEEDERS)
+        prepared = ordered_map(prepare_alone, steps, feeders) if feeders else map(prepare, steps)
+        with team_of(team):
+            for step, (grey, crops) in zip(steps, prepared, strict=True):
+                self._rate.fill_(self._recipe.rate(step))
+                self._learn(grey, crops)
+                yield step
+
+    def _on_gpu(self, batches: Batches, steps: range) -> Iterator[int]:
         recipe, device = self._recipe, self._device
         # Only forked loaders: a process started afresh would run the user's script again.
         forks = device.type == "cuda" and sys.platform == "linux"
-        batches = DataLoader(
-            Batches(pools, recipe.batch, recipe.crop_px, recipe.seed),
+        loader = DataLoader(
+            batches,
             batch_size=None,
             sampler=steps,
-            num_workers=min(MAX_LOADERS, torch.get_num_threads()) if forks else 0,
+            num_workers=min(MAX_LOADERS, usable_cores()) if forks else 0,
             multiprocessing_context="fork" if forks else None,
             generator=torch.Generator(),  # Or it would draw on the caller's random numbers.
             pin_memory=device.type == "cuda",
@@ -77,19 +106,26 @@ class Learner:
         shape = recipe.batch, 3, recipe.crop_px, recipe.crop_px
         crops = torch.empty(shape, dtype=torch.uint8, device=device)
         generator = torch.Generator(device)
-        learn: Callable[[], None] = partial(self._learn, crops, generator)
-        if device.type == "cuda":
-            learn = _Replayed(learn, generator)
-        for step, batch in zip(steps, batches, strict=True):
+
+        def learn() -> None:
+            self._learn(self._augmented(crops, generator), crops)
+
+        take_step = _Replayed(learn, generator) if device.type == "cuda" else learn
+        for step, batch in zip(steps, loader, strict=True):
             crops.copy_(batch, non_blocking=True)
-            generator.manual_seed(hash((recipe.seed, step)))
+            generator.manual_seed(self._seed_of(step))
             self._rate.fill_(recipe.rate(step))
-            learn()
+            take_step()
             yield step
 
-    def _learn(self, crops: Tensor, generator: torch.Generator) -> None:
+    def _seed_of(self, step: int) -> int:
+        return hash((self._recipe.seed, step))
+
+    def _augmented(self, crops: Tensor, generator: torch.Generator) -> Tensor:
+        return augment(crops[:, :1].float(), self._recipe.augmentation, generator)
+
+    def _learn(self, grey: Tensor, crops: Tensor) -> None:
         network = self._network
-        grey = augment(crops[:, :1].float(), self._recipe.augmentation, generator)
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._mixed):
             logits = network.activations(grey).logits
         # The labels take the logits' order and layout, so that the gradients stay channels-last.

@@ -6,6 +6,7 @@ from scipy import fft
 from macs_core.errors import require
 from macs_core.labels.encoding import SAY_HOW
 from macs_core.labels.evidence import Evidence
+from macs_core.labels.lines import THIN_PX, line_width
 from macs_core.types import MEMBRANE, NOT_JUDGED, Array, Bytes
 
 LEAST_PX = 150
@@ -17,6 +18,10 @@ LEAST_CONTRAST = 0.35
 0.6–1.8, and the masks of other patches 0 ± 0.15."""
 LEAST_AGREEMENT = 0.3
 """The same in the share that is proposed: 0.4–0.9, against 0 ± 0.08."""
+TRACED_SHARE = 0.7
+"""Of those two, what a thin tracing needs. A hand strays from the darkest line."""
+SLIP_PX = 2
+"""How far a mask may lie from where it fits best, in model pixels. A tracing may slip further."""
 RIVAL_LEAD = 0.3
 """A turned or shifted label must fit this much better, in contrast, to be called the right one."""
 CHECKED_PX = 768
@@ -34,11 +39,13 @@ def check_label(label: Bytes, evidence: Evidence) -> None:
         f"marks {membrane.mean():.0%} of its image as membrane, which marks no membranes at all.",
     )
     if (label != NOT_JUDGED).mean() > DENSE_SHARE and other.any():
-        _require_in_register(label, evidence)
+        traced = line_width(membrane, membrane | other) < THIN_PX
+        _require_in_register(label, evidence, evidence.px(SLIP_PX) + SLIP_PX * traced)
         contrast, agreement = (
             v[membrane].mean() - v[other].mean() for v in (evidence.darkness, proposal)
         )
-        fits = contrast > LEAST_CONTRAST or agreement > LEAST_AGREEMENT
+        share = TRACED_SHARE if traced else 1
+        fits = contrast > share * LEAST_CONTRAST or agreement > share * LEAST_AGREEMENT
     else:
         fits = evidence.darkness[membrane].mean() > 0.1 or proposal[membrane].mean() > 0.5
     require(
@@ -48,7 +55,7 @@ def check_label(label: Bytes, evidence: Evidence) -> None:
     )
 
 
-def _require_in_register(label: Bytes, evidence: Evidence) -> None:
+def _require_in_register(label: Bytes, evidence: Evidence, slip_px: int) -> None:
     """Editors and scripts turn and shift images more often than they mistake their values."""
     if max(label.shape) > evidence.px(CHECKED_PX):
         return
@@ -77,7 +84,7 @@ def _require_in_register(label: Bytes, evidence: Evidence) -> None:
     near = np.roll(shifted, (reach, reach), (0, 1))[: 2 * reach + 1, : 2 * reach + 1]
     down, right = np.subtract(np.unravel_index(near.argmax(), near.shape), reach).tolist()
     require(
-        near.max() < bar or max(abs(down), abs(right)) <= evidence.px(2),
+        near.max() < bar or max(abs(down), abs(right)) <= slip_px,
         f"fits its image only when it is moved by {down:+d} px in y and {right:+d} px in x. "
         "Check the offset with which it was saved.",
     )

@@ -36,7 +36,7 @@ def outlined(canvas: Mask, membrane: Mask, evidence: Evidence) -> Mask:
 
 def abandoned(other: Mask, membrane: Mask, evidence: Evidence) -> Mask:
     """The parts of a mask's "not membrane" at which the annotator has evidently stopped."""
-    if evidence.proposal is not None and _is_edited_proposal(membrane, evidence.proposal):
+    if evidence.proposal is not None and is_edited_proposal(membrane, evidence.proposal):
         return np.zeros_like(other)
     regions, count = ndimage.label(other)
     unfinished: Mask = _unfinished(regions, count, membrane, evidence)[regions]
@@ -84,7 +84,7 @@ def _fractions(regions: Array, count: int) -> Array:
     return np.bincount(regions.ravel(), minlength=count + 1) / regions.size
 
 
-def _is_edited_proposal(membrane: Mask, proposal: Mask) -> bool:
+def is_edited_proposal(membrane: Mask, proposal: Mask) -> bool:
     """If a mask keeps the proposal's very edges, whatever it lacks was erased on purpose."""
     ours, theirs = (m[:, 1:] != m[:, :-1] for m in (membrane, proposal))
     return bool(ours.any() and theirs[ours].mean() > 0.75)

@@ -1,6 +1,7 @@
 """The contract between a model's graph and whatever runs it."""
 
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -30,6 +31,8 @@ UNCHECKED = (DESCRIPTOR, FEATURES)
 
 POOL_PX = 16
 DESCRIPTOR_SIZE = 8
+VIEWS = ((0, False), (1, True), (2, False), (3, True))
+"""Quarter turns, and whether mirrored."""
 
 Values = TypeVar("Values", bound=Any)
 
@@ -38,6 +41,14 @@ class Runner(Protocol):
     """Computes the outputs that it was opened for, and no others. Threads may share one."""
 
     def __call__(self, inputs: Tensors) -> Tensors: ...
+
+
+class Contestant(NamedTuple):
+    """A model to measure, or a network that is about to become one."""
+
+    manifest: Manifest
+    predict: Callable[[Bytes], Bytes]
+    """From a normalised image at the model's own scale, to 255 × the membrane probability."""
 
 
 def score_of(entropy: Values, variance: Values | float) -> Values:
@@ -57,6 +68,13 @@ def predict_image(runner: Runner, manifest: Manifest, resampling: float, grey: B
     scaled = pad_to(resample(np.ascontiguousarray(grey), resampling), manifest.stride_px)
     probability = resample(run_image(runner, scaled)[PROBABILITY], 1 / resampling)
     return probability[: len(grey), : grey.shape[1]]
+
+
+def in_each_view(predict: Callable[[Bytes], Bytes], grey: Bytes) -> Iterator[Bytes]:
+    """What `predict` makes of the image in each of the `VIEWS`, turned back."""
+    for turns, mirrored in VIEWS:
+        flip = np.s_[:: -1 if mirrored else 1]
+        yield np.rot90(predict(np.ascontiguousarray(np.rot90(grey[flip], turns))), -turns)[flip]
 
 
 def tile_grid(tile_px: tuple[int, int]) -> tuple[int, tuple[int, int]]:

@@ -102,7 +102,8 @@ class Manifest(Versioned):
     files: dict[str, str] = {}
     """Name → SHA-256."""
     earlier_hashes: list[str] = []
-    """The model's hash before each rebuilding of its graphs. The weights were the same."""
+    """Its hash before each rebuilding of its graphs or, for a shipped model, each new training. By
+    these, a run that was scored before then still finds its model."""
 
     @property
     def cost(self) -> float:

@@ -8,11 +8,14 @@ import numpy as np
 import tifffile
 from pydantic import BaseModel
 
+from macs_core.box import Box
 from macs_core.errors import explained
 from macs_core.models.folder import Model
+from macs_core.models.manifest import Manifest
 from macs_core.records import Versioned, read_versioned, write_record
 from macs_core.runs.folder import MARGIN_PX
-from macs_core.types import NOT_JUDGED, Bytes
+from macs_core.runs.record import VolumeRecord
+from macs_core.types import NOT_JUDGED, Bytes, Mask, Triple
 
 LEARNT = "learnt"
 INDEX = "index.json"
@@ -31,6 +34,10 @@ class Origin(BaseModel):
     notes: list[str] = []
     pixel_size_nm: float | None
     resampling: float
+    audit: bool = False
+    volume_shape: Triple | None = None
+    corner: Triple | None = None
+    """Where the patch lies, so that no model is measured on tissue that it has learnt from."""
 
     @property
     def key(self) -> tuple[str, int]:
@@ -48,10 +55,31 @@ class Correction:
     """The patch, normalised, with `MARGIN_PX` around it, in the volume's own pixels."""
     label: Bytes
     """The patch alone: 255 membrane, 0 not, 128 not judged."""
+    began_as: Mask | None = None
+    """The model's proposal, if the label was made by editing it. This is not stored."""
+
+    @property
+    def box(self) -> Box | None:
+        corner, (height, width) = self.origin.corner, self.label.shape
+        return Box.at(corner, (1, height, width)) if corner else None
+
+    @property
+    def real(self) -> tuple[slice, ...]:
+        """The part of `grey` that lies in the volume. The rest is filled with a constant."""
+        if not (self.box and self.origin.volume_shape):
+            return np.s_[:, :]
+        around = self.box.grow(MARGIN_PX)
+        return (around & Box.of(self.origin.volume_shape)).within(around)[1:]
 
     @property
     def image(self) -> Bytes:
         return self.grey[MARGIN_PX:-MARGIN_PX, MARGIN_PX:-MARGIN_PX]
+
+
+def resampling_for(manifest: Manifest, scored: Origin | VolumeRecord) -> float:
+    """Without a pixel size, a model sees the tissue at the scale at which it was scored."""
+    size = scored.pixel_size_nm
+    return manifest.resampling(size) if size else scored.resampling
 
 
 def save_learnt(model_folder: Path, corrections: Sequence[Correction]) -> None:

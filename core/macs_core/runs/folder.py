@@ -5,13 +5,14 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import tifffile
 
-from macs_core.errors import require
+from macs_core.errors import MacsError, explained, require
 from macs_core.preprocessing.intensity import Levels, normalise
 from macs_core.preprocessing.survey import without_nan
 from macs_core.progress import log
@@ -24,8 +25,12 @@ from macs_core.volumes import Volume, open_volume
 
 RECORD = "run.json"
 QUEUE_COLUMNS = ("rank", "z", "y", "x", "height", "width", "score", "entropy", "variance", "volume")
-Folder = Literal["patches", "context", "proposals", ".proposals", "labels", "rejected"]
-"""`.proposals` holds a second copy, by which work that was saved over a proposal is noticed."""
+AUDIT_MARK = ".audit"
+"""An empty file, by which audits are found among many runs without opening each."""
+Folder = Literal["patches", "context", "proposals", ".proposals", ".maps", "labels", "rejected"]
+"""`.proposals` holds a second copy, by which work that was saved over a proposal is noticed.
+`.maps` holds the probabilities behind the proposals."""
+File = Literal["report.html", "review.html", "quality.html", ".reviewed.json"]
 MARGIN_PX = 64
 """How much of its surroundings is stored with each patch."""
 
@@ -48,7 +53,7 @@ class Run:
     def volume_of(self, patch: Patch) -> VolumeRecord:
         return next(volume for volume in self.record.volumes if volume.name == patch.volume)
 
-    def file(self, kind: Literal["report.html", "review.html", ".reviewed.json"]) -> Path:
+    def file(self, kind: File) -> Path:
         return self.path / kind
 
     def folder(self, kind: Folder) -> Path:
@@ -71,6 +76,11 @@ class Run:
         context = open_volume(self.crop("context", patch))
         return without_nan(context.read(context.box.section(1).grow(margin_px - MARGIN_PX))[0])
 
+    def read_map(self, patch: Patch) -> Bytes:
+        """255 × the probability behind the patch's proposal."""
+        with explained(f"Cannot read {(path := self.crop('.maps', patch))}"):
+            return tifffile.imread(path)
+
     def context_grey(self, patch: Patch) -> Bytes:
         return normalise(self.read_context(patch), Levels(*patch.levels))
 
@@ -91,6 +101,8 @@ class Run:
         write_record(self.path / RECORD, self.record)
         if self.record.shard:
             return
+        if self.record.settings.audit:
+            (self.path / AUDIT_MARK).touch()
         table = self.path / "queue.csv"
         with table.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
             writer = csv.DictWriter(file, QUEUE_COLUMNS, extrasaction="ignore", lineterminator="\n")
@@ -121,6 +133,15 @@ def open_run(run: RunLike) -> Run:
     path = Path(run).resolve()
     require(is_run(path), f"{path} is not a finished run: it has no {RECORD}.")
     return Run(path, read_versioned(RunRecord, path / RECORD))
+
+
+def runs_in(folder: Path, audits_only: bool) -> list[Run]:
+    """The runs with a queue that lie directly in `folder`. One that is damaged is passed over."""
+    runs = []
+    for file in sorted(folder.glob(f"*/{AUDIT_MARK if audits_only else RECORD}")):
+        with suppress(MacsError):
+            runs.append(open_queue(file.parent))
+    return runs
 
 
 def open_queue(source: RunLike) -> Run:

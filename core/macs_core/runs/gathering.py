@@ -15,15 +15,16 @@ from macs_core.labels.encoding import Encoding
 from macs_core.labels.evidence import Evidence
 from macs_core.labels.files import read_label_image
 from macs_core.labels.reading import Source, read_labels
+from macs_core.labels.unpainted import is_edited_proposal
 from macs_core.labels.webknossos import open_download
 from macs_core.models.folder import Model
 from macs_core.runs.corrections import LEARNT, Correction, Origin, load_learnt
 from macs_core.runs.folder import MARGIN_PX, Run, is_run
-from macs_core.runs.history import Round, followed, with_earlier_rounds
+from macs_core.runs.history import Round, followed, runs_beside, with_earlier_rounds
 from macs_core.runs.record import Patch, VolumeRecord
 from macs_core.runs.saved import original_proposal, saved_labels
 from macs_core.runs.whereabouts import find_model, find_volume, is_there, shows_patches
-from macs_core.types import NOT_JUDGED, Array, Bytes
+from macs_core.types import MEMBRANE, NOT_JUDGED, Array, Bytes
 from macs_core.volumes import VolumeLike, open_volume
 
 Key = tuple[str, int]
@@ -51,19 +52,28 @@ class Gathered:
 
     @property
     def corrections(self) -> list[Correction]:
+        """Those to learn from."""
+        return [c for c in self.labelled if not c.origin.audit]
+
+    @property
+    def audited(self) -> list[Correction]:
+        return [c for c in self.labelled if c.origin.audit]
+
+    @property
+    def labelled(self) -> list[Correction]:
         age = {run.record.job: number for number, run in enumerate(self.rounds)}
         return sorted(
             self.by_patch.values(), key=lambda c: (age.get(c.origin.job, len(age)), c.origin.key)
         )
 
-    def require_usable(self) -> None:
+    def require_usable(self, corrections: Sequence[Correction]) -> None:
         count, folder = len(self.problems), self.rounds[0].folder("labels")
         listed = "".join(f"\n- {problem.message}" for problem in self.problems)
         require(
             not count, f"{count} {'label has' if count == 1 else 'labels have'} a problem:{listed}"
         )
         require(
-            self.by_patch,
+            corrections,
             f"Nothing is labelled yet. Save corrections in {folder}, or give --labels.",
         )
 
@@ -97,7 +107,9 @@ def gather(
         for links in (history.runs, history.labels)
     )
     present = list(filter(is_run, earlier))
+    audits = runs_beside(runs[0].path, runs[0].record.volumes, audits_only=True)
     result = Gathered(with_earlier_rounds([*runs, *present], quiet=bool(kept)))
+    result.rounds += [run for run in audits if run.path not in [r.path for r in result.rounds]]
     result.by_patch = {c.origin.key: c for c in kept}
     result.learnt = set(result.by_patch)
     result.by_patch = _known_to_the_scorer(result.rounds, model) | result.by_patch
@@ -252,8 +264,13 @@ def _add(result: Gathered, found: list[_Found], source: Source) -> None:
             notes=reading.notes,
             pixel_size_nm=record.pixel_size_nm,
             resampling=record.resampling,
+            audit=item.run.record.settings.audit,
+            volume_shape=record.shape,
+            corner=item.patch.box.start,
         )
-        _put(result, Correction(origin, grey, reading.label))
+        proposal = evidence.proposal
+        edited = proposal is not None and is_edited_proposal(reading.label == MEMBRANE, proposal)
+        _put(result, Correction(origin, grey, reading.label, proposal if edited else None))
 
 
 def _put(result: Gathered, new: Correction) -> None:

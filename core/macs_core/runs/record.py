@@ -1,6 +1,6 @@
 """run.json: what was scored, by which model and how, and the queue that came of it."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -17,6 +17,9 @@ from macs_core.types import Triple
 STRATEGIES = ("diverse", "top", "macs", "random")
 MAX_K = 9999
 MAX_PATCH_PX = 2048
+NEARBY_NM = 100.0
+NEARBY_SECTIONS = 2
+"""Sections this close show the same tissue: in nm, or as a count if their thickness is unknown."""
 
 
 class Patch(BaseModel):
@@ -94,6 +97,12 @@ class VolumeRecord(BaseModel):
         size = self.pixel_size_nm or 1.0
         return self.section_nm or size, size, size
 
+    def same_tissue(self, box: Box, nearby: int | None) -> Box:
+        """`box`, with the same spot in the sections that show nearly the same."""
+        if nearby is None and self.section_nm:
+            nearby = min(max(1, round(NEARBY_NM / self.section_nm)), 50)
+        return box.grow(0, NEARBY_SECTIONS if nearby is None else nearby)
+
     def in_viewer(self, box: Box) -> Box:
         z, y, x = (a + b for a, b in zip(box.start, self.offset, strict=True))
         return Box.at((z, y, x), box.shape)
@@ -137,8 +146,22 @@ class Settings(BaseModel):
     strategy: str = defaults.STRATEGY
     seed: int = defaults.SEED
     nearby: int | None = None
+    audit: bool = False
+    """The patches are there to measure models with, and are never trained on."""
     exclude: list[str] = []
     """Links to the earlier rounds; see `history`."""
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """From a user's options, in which None stands for the default."""
+        named = {name: value for name, value in given.items() if value is not None}
+        if named.get("audit"):
+            require(
+                named.setdefault("strategy", "random") == "random",
+                "An audit is drawn at random, so --audit takes no other --strategy.",
+            )
+            named.setdefault("k", defaults.AUDIT_K)
+        return cls(**named).checked()
 
     @property
     def quadrant_px(self) -> int:

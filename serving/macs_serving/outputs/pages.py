@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
+import numpy as np
 from PIL import Image
 
 from macs_core.box import ceil_div
 from macs_core.preprocessing.viewpoint import describe_resampling
-from macs_core.types import Array
+from macs_core.types import Array, Bytes
 
 CARD_PX = 256
 
@@ -42,6 +43,17 @@ def overlay(classes: Array, colours: Sequence[Sequence[int]]) -> str:
     image.putpalette([part for colour in colours for part in colour[:3]])
     opacities = bytes(colour[3] for colour in colours)
     return data_address(image, "PNG", transparency=opacities, compress_level=2)
+
+
+def coloured(grey: Bytes, ids: Array) -> Image.Image:
+    """Each id has a colour of its own, which is the same in every section."""
+    hue = (ids.astype(np.float64) * 0.618034 % 1 * 255).astype(np.uint8)
+    edge = (np.diff(ids, axis=0, append=ids[-1:]) != 0) | (
+        np.diff(ids, axis=1, append=ids[:, -1:]) != 0
+    )
+    saturation = np.where(ids > 0, 90 + ids % 3 * 35, 0).astype(np.uint8)
+    value = np.where(edge, 20, 60 + grey * 0.76).astype(np.uint8)
+    return Image.merge("HSV", list(map(Image.fromarray, (hue, saturation, value)))).convert("RGB")
 
 
 def data_address(image: Image.Image, format: str, **options: object) -> str:

@@ -23,7 +23,7 @@ def write_review(gathered: Gathered) -> Path:
     """Into the newest run's folder. Also logs the notes."""
     for note in gathered.notes:
         log.warning("%s", note)
-    corrections, run = gathered.corrections, gathered.rounds[0]
+    corrections, run = gathered.labelled, gathered.rounds[0]
     problems = [
         {"message": p.message, "image": _image(p.image), "saved": _image(p.values)}
         for p in gathered.problems
@@ -48,7 +48,9 @@ def write_review(gathered: Gathered) -> Path:
 
 def summary(correction: Correction) -> dict[str, object]:
     label = correction.label
-    return correction.origin.model_dump(include={"run", "rank", "source", "encoding", "notes"}) | {
+    return correction.origin.model_dump(
+        include={"run", "rank", "source", "encoding", "notes", "audit"}
+    ) | {
         "membrane": round(float((label == MEMBRANE).mean()), 4),
         "judged": round(float((label != NOT_JUDGED).mean()), 4),
     }

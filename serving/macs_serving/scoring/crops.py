@@ -41,4 +41,5 @@ def write_crop(run: Run, plan: Plan, runner: Runner, patch: Patch) -> Crop:
     run.write_crop("context", patch, context)
     run.write_crop("proposals", patch, crop.proposal)
     run.write_crop(".proposals", patch, crop.proposal)
+    run.write_crop(".maps", patch, probability)
     return crop

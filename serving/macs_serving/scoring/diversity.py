@@ -1,88 +1,105 @@
-"""Orders candidates so that the first few stand for all the uncertain tissue, and no artefact."""
+"""Picks a few patches that together stand for a volume's tissue, the rare kinds included.
+
+Each candidate is a point, made of how it looks and how its surroundings look. A candidate counts
+as covered to the degree that a picked one is like it. Each pick is the one that adds most cover.
+"""
+
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from macs_core.types import Array, Mask
-from macs_serving.scoring.quadrants import CHANNELS, EXTREMES, RANKING
-from macs_serving.scoring.score_grid import uniform
+from macs_serving.scoring.quadrants import CHANNELS, DESCRIPTORS, EXTREMES
+from macs_serving.scoring.score_grid import GRAIN
 
-_EXTREMES = slice(len(RANKING), len(RANKING) + len(EXTREMES))
-_DESCRIPTOR = slice(_EXTREMES.stop, len(CHANNELS))
+_DESCRIPTORS = [CHANNELS.index(name) for name in DESCRIPTORS]
+_EXTREMES = [CHANNELS.index(name) for name in EXTREMES]
+_SCORE = CHANNELS.index("score")
 
-OUTLIER_SIGMAS = 3.5
-"""Beyond this, a candidate counts as an artefact. `benchmarks/uncertainty.py` tests it."""
-ORDINARY_SIGMAS = 1.0
-"""A patch that is chosen for its score alone has to stay within this."""
+SURROUNDINGS = 2.0
+"""How much they count beside the patch itself. One patch of ordinary tissue can look like almost
+anything, so it is its surroundings that tell another kind of tissue apart."""
+BANDWIDTH = 1.5
+"""Likeness is exp(−d² / (this × the median d²)). These two were chosen on `val`."""
 LIKENESS = 0.02
 """The share of the candidates, nearest first, that count as being like a rejected patch."""
-MAX_CLUSTERS = 256
-ITERATIONS = 12
+LIKE_AN_ARTEFACT = 4
+"""This many candidates, an artefact and its nearest, no longer ask to be covered."""
 
 
-def _standardised_extremes(rows: Array, reference: Array) -> Array:
-    """Robust z-scores, with positive meaning further out than usual."""
-    values, usual = (
-        np.column_stack([-r[:, 0], r[:, 1], -np.log(r[:, 2] + 0.5), np.log(r[:, 3] + 0.5)])
-        for r in (rows[:, _EXTREMES], reference[:, _EXTREMES])
+@dataclass(frozen=True)
+class Looks:
+    """Each has a row for each patch, and the score grid's `CHANNELS` as columns."""
+
+    own: Array
+    around: Array
+    """The median over its surroundings."""
+    spread: Array
+    """How far its surroundings stray from that."""
+
+    def __getitem__(self, rows: Array | slice) -> Self:
+        return type(self)(self.own[rows], self.around[rows], self.spread[rows])
+
+    @property
+    def scores(self) -> Array:
+        return self.own[:, _SCORE]
+
+
+def _points(looks: Looks, reference: Looks) -> Array:
+    """Scaled by the `reference`, so that no channel counts for more because of its unit."""
+
+    def parts(some: Looks) -> tuple[Array, Array]:
+        # A difference between regions counts as far as it exceeds the differences within one.
+        around = some.around / reference.spread.mean(0).clip(1e-6)
+        return some.own[:, _DESCRIPTORS], around[:, [_SCORE, *GRAIN, *_DESCRIPTORS]]
+
+    own, around = (
+        (ours - usual.mean(0)) / (np.sqrt(usual.var(0).sum()) or 1.0)
+        for ours, usual in zip(parts(looks), parts(reference), strict=True)
     )
-    # Centre and spread come from the lower percentiles alone: artefacts fill the upper ones.
-    inner, centre = np.percentile(usual, [7, 31], axis=0)
-    sigma = np.maximum(centre - inner, (4.0, 4.0, 0.08, 0.08))
-    scores: Array = (values - centre) / sigma - 0.5
-    return scores
+    return np.hstack([own, SURROUNDINGS * around])
 
 
-def suspect(rows: Array, rejected: Array) -> Mask:
-    """Candidates that are far darker, brighter, smoother or rougher somewhere than the rest are
-    (folds, dirt, cracks, blur), or that are like a patch which an annotator rejected."""
-    flagged: Mask = _standardised_extremes(rows, rows).max(1) > OUTLIER_SIGMAS
-    spread = rows[:, _DESCRIPTOR].std(0).max() or 1.0
-    ours, theirs = (
-        np.hstack([r[:, _DESCRIPTOR] / spread, _standardised_extremes(r, rows) / 2])
-        for r in (rows, rejected)
-    )
-    for distances in _squared_distances(ours, theirs).T:
-        flagged |= distances <= np.quantile(distances, LIKENESS)
-    return flagged
+def like_rejected(candidates: Looks, rejected: Looks) -> Mask:
+    """Whether each candidate is among those most like a patch that an annotator rejected."""
+    columns, usual = _EXTREMES + _DESCRIPTORS, candidates.own.std(0).clip(1e-6)
+    usual[_DESCRIPTORS] = usual[_DESCRIPTORS].max()
+    distances = _squared_distances(*((x.own / usual)[:, columns] for x in (candidates, rejected)))
+    return np.asarray((distances <= np.quantile(distances, LIKENESS, axis=0)).any(1))
 
 
-def cluster_orders(
-    rows: Array, weights: Array, serial: Array, earlier: Array, k: int, seed: int
-) -> Array:
-    """Weighted k-means. For each cluster, heaviest first, all candidates in order of preference.
+class Cover:
+    """Picks take turns. One goes to uncertain tissue, and counts a rare kind as much as a common
+    one: it teaches what the model gets wrong. The next goes to ordinary tissue: it teaches how the
+    annotator draws, and keeps the model from fitting the odd patches alone."""
 
-    Clusters take turns to offer their most typical patch and their most uncertain one: the first
-    kind teaches how the annotator draws, and the second what the model gets wrong.
-    Patches of `earlier` rounds are centres that stay put, so new clusters go to what they miss.
-    """
-    points, fixed = rows[:, _DESCRIPTOR], earlier[-4 * MAX_CLUSTERS :, _DESCRIPTOR]
-    taken = _squared_distances(points, fixed).min(1, initial=np.inf)
-    nearest, seeds = taken, []
-    for draw in range(min(k, len(points), MAX_CLUSTERS)):  # k-means++
-        chances = weights * np.where(np.isfinite(nearest), nearest, 1.0) + 1e-30
-        # The random number comes from the patch's position, so rounding in the scores cannot
-        # change which patches are drawn.
-        seeds.append(np.argmax(np.log(uniform(serial, (seed << 16) + draw + 1)) / chances))
-        nearest = np.minimum(nearest, np.square(points - points[seeds[-1]]).sum(1))
+    def __init__(self, candidates: Looks, stand_for: Array, earlier: Looks) -> None:
+        """A candidate is a sample, which stands for so many of the volume's patches. Those of
+        `earlier` rounds count as picked."""
+        points = _points(candidates, candidates)
+        self._distances = _squared_distances(points, points)
+        scale = BANDWIDTH * np.median(self._distances[::8]) or 1.0
+        self._likeness = np.exp(-self._distances / scale).astype(np.float32)
+        to_earlier = _squared_distances(points, _points(earlier, candidates))
+        self._cover = np.exp(-to_earlier.min(1, initial=np.inf) / scale).astype(np.float32)
+        self._scores, self._picked = candidates.scores, 0
+        uncertain = stand_for * self._scores**2 / (self._likeness @ stand_for)
+        self._demands = np.array([uncertain, stand_for], np.float32)
 
-    centres = points[seeds]
-    for _ in range(ITERATIONS):
-        distances = _squared_distances(points, centres)
-        members = np.zeros_like(distances)
-        members[np.arange(len(points)), distances.argmin(1)] = weights * (distances.min(1) <= taken)
-        mass = members.sum(0)
-        centres = np.where(
-            mass[:, None] > 0, members.T @ points / mass[:, None].clip(1e-30), centres
-        )
-    # Rounded, so that a pair's two equal distances to their mean are not told apart by noise.
-    distances = _squared_distances(points, centres) / (points.var(0).sum() or 1.0)
-    orders = np.argsort(distances.T.round(3), axis=1, kind="stable")
-    orders = orders[np.argsort(-mass, kind="stable")]
-    # Seeking out high scores would also seek out the faint artefacts that `suspect` lets through.
-    wanted = weights * (_standardised_extremes(rows, rows).max(1) < ORDINARY_SIGMAS)
-    for near in orders[1::2, : len(points) // len(orders)]:
-        near[:] = near[np.argsort(-wanted[near], kind="stable")]
-    return orders
+    def best_first(self) -> Array:
+        """All candidates, in order of preference for the next pick."""
+        ordinary = self._picked % 2
+        gains = np.maximum(self._likeness - self._cover, 0) @ self._demands[ordinary]
+        return np.argsort(-gains * (1 if ordinary else self._scores), kind="stable")
+
+    def pick(self, index: int) -> None:
+        self._cover = np.maximum(self._cover, self._likeness[index])
+        self._picked += 1
+
+    def shun(self, index: int) -> None:
+        """This candidate has turned out to hold an artefact."""
+        self._demands[:, np.argsort(self._distances[index])[:LIKE_AN_ARTEFACT]] = 0
 
 
 def _squared_distances(a: Array, b: Array) -> Array:

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from macs_core.defaults import AUTO
 from macs_core.errors import NoPatches
 from macs_core.models.graph import Runner
 from macs_core.progress import log
 from macs_core.runs.folder import Run
+from macs_core.runs.history import runs_beside
 from macs_core.runs.record import Patch, VolumeRecord
 from macs_core.runs.whereabouts import shows_patches
 from macs_core.threads import ordered_map
 from macs_serving.inference.plan import Plan
 from macs_serving.inference.runtimes.catalogue import Choice
 from macs_serving.inference.runtimes.engine import open_engine
+from macs_serving.scoring.artefacts import has_artefact
 from macs_serving.scoring.crops import CROP_OUTPUTS, write_crop
 from macs_serving.scoring.report import MAX_CARDS, Card, make_card, write_report
 from macs_serving.scoring.score_grid import ScoreGrid
@@ -21,11 +24,16 @@ from macs_serving.scoring.selection import Past, choose
 
 
 def finish_run(
-    run: Run, earlier: Sequence[Run], plan_of: Callable[[str], Plan], choice: Choice, threads: int
+    run: Run,
+    out: Path,
+    earlier: Sequence[Run],
+    plan_of: Callable[[str], Plan],
+    choice: Choice,
+    threads: int,
 ) -> None:
     """Fills in `run`'s queue; the caller saves the record. `plan_of` takes a volume's name.
 
-    `choice` is what the scores were computed with.
+    `out` is where the run will be, and `choice` what its scores were computed with.
     """
     record, settings = run.record, run.record.settings
     grids = [
@@ -33,26 +41,34 @@ def finish_run(
         for volume in record.volumes
     ]
 
+    # An audit keeps clear of every run beside it, and every run keeps clear of the audits.
+    beside = runs_beside(out, record.volumes, audits_only=not settings.audit)
+    if beside := [other for other in beside if other.path not in [e.path for e in earlier]]:
+        log.info("Keeping out the patches of %s.", ", ".join(other.path.name for other in beside))
+
     def past(volume: VolumeRecord) -> Past:
         """The earlier runs' patches that lie in this volume, whatever it was called then."""
         found = Past()
-        for other in earlier:
+        for other in [*earlier, *beside]:
             for its in (v for v in other.record.volumes if v.shape == volume.shape):
                 if its.is_known_as(volume) or shows_patches(
                     plan_of(volume.name).volume, other, its
                 ):
-                    found.queued += [p.box for p in other.queue if p.volume == its.name]
+                    boxes = found.reserved if other.record.settings.audit else found.queued
+                    boxes += [p.box for p in other.queue if p.volume == its.name]
                     found.rejected += [p.box for p in other.rejected() if p.volume == its.name]
         return found
 
     pasts = [past(volume) for volume in record.volumes]
-    if earlier and not any(p.queued for p in pasts):
+    if earlier and not any(p.queued or p.reserved for p in pasts):
         log.warning("The excluded runs are of other volumes, so no patch is kept out.")
-    record.patches = choose(grids, settings, pasts)
+    record.patches = choose(
+        grids, settings, pasts, lambda n, box: has_artefact(plan_of(record.volumes[n].name), box)
+    )
     if not run.queue:
         raise NoPatches(
             f"No patch of {settings.patch} px lies wholly in tissue"
-            + (", outside the excluded runs' patches" if earlier else "")
+            + (", outside the excluded runs' patches" if earlier or beside else "")
             + ". Try a smaller --patch, or a larger --roi or --mask."
         )
     if len(run.queue) < settings.k:

@@ -11,8 +11,9 @@ from macs_serving.inference.result import Inferred
 RANKING = ("score", "entropy", "variance", "tissue")
 """`tissue` is a share of the quadrant, or −1 if the quadrant touches padding or leaves the mask."""
 EXTREMES = ("darkest", "brightest", "smoothest", "roughest")
-"""Minimum and maximum of the local grey level, and of the local grain. Artefacts stand out here."""
-CHANNELS = (*RANKING, *EXTREMES, *(f"descriptor{i}" for i in range(DESCRIPTOR_SIZE)))
+"""Minimum and maximum of the local grey level, and of the local grain."""
+DESCRIPTORS = tuple(f"descriptor{i}" for i in range(DESCRIPTOR_SIZE))
+CHANNELS = (*RANKING, *EXTREMES, *DESCRIPTORS)
 
 
 def covered(axis: range, indices: range, step_px: int) -> Array:

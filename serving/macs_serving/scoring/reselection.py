@@ -47,14 +47,19 @@ class Reselection:
             given.get("patch", patch) == patch,
             f"These scores are for patches of {patch} px. For another size, score again.",
         )
-        usual = first.settings if first.shard else Settings(patch=patch)
-        self._settings = usual.model_copy(update=given | {"exclude": []}).checked()
+        usual = first.settings.model_dump() if first.shard else {"patch": patch}
+        if given.get("audit") and not first.settings.audit:  # It has defaults of its own.
+            usual = {"patch": patch}
+        self._settings = Settings.of(**usual | given | {"exclude": []})
+        # An audit keeps clear of the queues whose scores it is drawn from, wherever they are.
+        queues = [run for run in runs if self._settings.audit and not run.record.shard]
+        inherited = followed(first.settings.exclude, runs[0].path) if first.shard else []
         self._model, self._volume = open_model(model) if model else find_model(runs[0]), volume
         require(
             self._model.is_or_was(first.model.hash),
             f"{self._model.path} is not the model that gave these scores.",
         )
-        self._earlier = with_earlier_rounds([*exclude, *followed(usual.exclude, runs[0].path)])
+        self._earlier = with_earlier_rounds([*exclude, *inherited, *queues])
         self.key = queue_key(job_key([r.record.job for r in runs]), self._settings, self._earlier)
 
     def run(self, stage: Stage, out: Path) -> RunRecord:
@@ -75,7 +80,12 @@ class Reselection:
         record.volume, record.volumes = records[0].name, records
         plan_of = cache(lambda name: self._plan(*by_name[name]))
         finish_run(
-            Run(stage.path, record), self._earlier, plan_of, Choice(device="cpu"), usable_cores()
+            Run(stage.path, record),
+            out,
+            self._earlier,
+            plan_of,
+            Choice(device="cpu"),
+            usable_cores(),
         )
         return record
 

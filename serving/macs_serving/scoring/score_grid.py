@@ -23,6 +23,10 @@ MIN_TISSUE_IF_ALONE = 0.5
 """Empty cytoplasm looks like resin, and a section of one patch offers no other to take."""
 MINIMA = [CHANNELS.index(name) for name in ("darkest", "smoothest")]
 MAXIMA = [CHANNELS.index(name) for name in ("brightest", "roughest")]
+GRAIN = [CHANNELS.index(name) for name in ("smoothest", "roughest")]
+TISSUE = CHANNELS.index("tissue")
+SURROUNDINGS_PX = 192
+"""How far they reach beyond a patch, in model pixels."""
 CANDIDATE = np.dtype(
     [
         ("key", "f8"),
@@ -75,26 +79,47 @@ class ScoreGrid:
 
     def describe(self, boxes: Sequence[Box]) -> Array:
         """(box, channel): means over each box, except for the extremes."""
-        places = [box.coarsen(self.quadrant_px) & self.quadrants for box in boxes]
+        rows = np.empty((len(boxes), len(CHANNELS)))
+        for members, window, weights in self._windows(boxes, 0):
+            means = (window * weights).sum(-1) / weights.sum(-1)
+            means[MINIMA], means[MAXIMA] = window[MINIMA].min(-1), window[MAXIMA].max(-1)
+            rows[members] = means.T
+        return rows
+
+    def surroundings(self, boxes: Sequence[Box]) -> Array:
+        """(median or spread about it, box, channel), over the tissue in and around each box."""
+        found = np.empty((2, len(boxes), len(CHANNELS)))
+        reach = round(SURROUNDINGS_PX * self.record.resampling / self.quadrant_px)
+        for members, window, weights in self._windows(boxes, min(max(reach, 1), 3)):
+            counts = (weights > 0) & (window[TISSUE] > 0)
+            window[GRAIN] = np.log(window[GRAIN] + 0.5)
+            ordered = np.sort(np.where(counts, window, np.inf))
+            size = counts.sum(-1).clip(1)
+            median = ordered[:, np.arange(len(size)), size // 2]
+            squares = np.where(counts, window - median[..., None], 0) ** 2
+            found[:, members] = median.T, np.sqrt(squares.sum(-1) / size).T
+        return found
+
+    def _windows(
+        self, boxes: Sequence[Box], reach: int
+    ) -> Iterator[tuple[list[int], Array, Array]]:
+        """For some boxes at a time: their numbers; the (channel, box, quadrant) values of their
+        quadrants and of `reach` more all round; and those quadrants' areas."""
+        places = [box.coarsen(self.quadrant_px).grow(reach) & self.quadrants for box in boxes]
         file = file_shape(self.store)
         groups: dict[tuple[int, ...], list[int]] = {}
         for i, quadrants in enumerate(places):
             groups.setdefault(tuple(map(floordiv, quadrants.start, file)), []).append(i)
-        rows = np.empty((len(boxes), len(CHANNELS)))
         for members in groups.values():  # One read serves all the boxes of a file.
             around = Box.around([places[i] for i in members])
             values, areas = self.read(around, len(CHANNELS)), self.areas(around)
-            # All boxes at once, each as a window of one size; repeated quadrants get no weight.
+            # All boxes at once, each as a window of one size; repeated quadrants get no area.
             start = np.array([places[i].start for i in members]) - around.start
             size = np.array([places[i].shape for i in members])
             dy, dx = np.indices(size.max(0)[1:]).reshape(2, 1, -1)
             real = (dy < size[:, 1:2]) & (dx < size[:, 2:])
             y, x = start[:, 1:2] + dy * real, start[:, 2:] + dx * real
-            window, weights = values[:, start[:, :1], y, x], areas[y, x] * real
-            means = (window * weights).sum(-1) / weights.sum(-1)
-            means[MINIMA], means[MAXIMA] = window[MINIMA].min(-1), window[MAXIMA].max(-1)
-            rows[members] = means.T
-        return rows
+            yield members, values[:, start[:, :1], y, x], areas[y, x] * real
 
     def patches(self, corners: Box) -> tuple[Array, Mask]:
         """The scores of the patches with these top-left quadrants, and which may be queued."""

@@ -147,7 +147,7 @@ class Scoring:
         )
         if not self.shard:
             run, threads = Run(stage.path, result), self.resources.local_threads
-            finish_run(run, self.earlier, plans.__getitem__, choice, threads)
+            finish_run(run, out, self.earlier, plans.__getitem__, choice, threads)
         return result
 
     def _score(

@@ -7,9 +7,8 @@ from macs_core.box import Box
 from macs_core.preprocessing.intensity import standardise
 from macs_core.preprocessing.survey import without_nan
 from macs_core.preprocessing.target import Target
-from macs_core.types import Array, Bytes
 from macs_core.volumes import Volume
-from macs_serving.outputs.pages import data_address, render
+from macs_serving.outputs.pages import coloured, data_address, render
 from macs_serving.segmentation.fragments import Method
 from macs_serving.segmentation.layout import DESCRIPTIONS
 from macs_serving.segmentation.maps import as_bytes, full_scale
@@ -17,17 +16,6 @@ from macs_serving.segmentation.numbering import Census
 
 SECTIONS = 4
 SIDE_PX = 512
-
-
-def coloured(grey: Bytes, ids: Array) -> Image.Image:
-    """Each id has a colour of its own, which is the same in every section."""
-    hue = (ids.astype(np.float64) * 0.618034 % 1 * 255).astype(np.uint8)
-    edge = (np.diff(ids, axis=0, append=ids[-1:]) != 0) | (
-        np.diff(ids, axis=1, append=ids[:, -1:]) != 0
-    )
-    saturation = np.where(ids > 0, 90 + ids % 3 * 35, 0).astype(np.uint8)
-    value = np.where(edge, 20, 60 + grey * 0.76).astype(np.uint8)
-    return Image.merge("HSV", list(map(Image.fromarray, (hue, saturation, value)))).convert("RGB")
 
 
 def segments_report(

@@ -212,7 +212,7 @@ def test_every_problem_is_listed_at_once(tissue):
     for name in "0004.png", "0004.tif", "0005 copy.tif", "0099.tif":
         Image.fromarray(masks[3]).save(labels / name)
     with pytest.raises(MacsError) as refusal:
-        gather([run]).require_usable()
+        gather([run]).require_usable([])
     for part in (
         "6 labels have",
         "0001.tif has the shape",

@@ -29,11 +29,12 @@ def test_a_model_predicts_what_it_did():
     assert macs_deploy.export("source").manifest.kind == "source"
 
 
-def test_a_run_gives_its_queue_again():
+def test_a_run_keeps_its_queue_and_its_scores():
     facts = macs_deploy.info("round1")
     assert (facts["patches"], facts["labelled"], facts["rejected"]) == (4, 2, 1)
-    again = macs_deploy.select("round1", out="again", k=4, nearby=0)
-    assert [p.box for p in again.queue] == [p.box for p in open_run("round1").queue]
+    everything = macs_deploy.select("round1", out="again", k=999, strategy="macs").queue
+    scores = {patch.box: patch.score for patch in everything}
+    assert all(scores[patch.box] == patch.score for patch in open_run("round1").queue)
     assert macs_deploy.queue("round1", "fiji")[0].is_file()
     later = macs_deploy.score("volume.tif", out="later", patch=64, exclude="round2")
     earlier = open_run("round1").queue + open_run("round2").queue

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import ndimage
 
 import macs_deploy
 from helpers import places, score
@@ -13,10 +14,10 @@ from macs_core.runs.record import Settings, VolumeRecord
 from macs_deploy import MacsError
 from macs_serving.inference import task as inference
 from macs_serving.scoring import store
-from macs_serving.scoring.diversity import cluster_orders
+from macs_serving.scoring.diversity import Cover, Looks, like_rejected
 from macs_serving.scoring.quadrants import CHANNELS
 from macs_serving.scoring.score_grid import ScoreGrid
-from macs_serving.scoring.selection import choose
+from macs_serving.scoring.selection import Past, choose
 
 
 def grid_of(values, folder, shape=None):
@@ -108,11 +109,85 @@ def test_a_batch_has_one_queue_and_survives_a_bad_volume(stack, stack_file):
     assert set(run.record.failed) == {"bad.tif", "<array 4>"}
 
 
-def test_clusters_take_turns_to_offer_a_typical_and_an_uncertain_patch():
-    rows = np.zeros((42, len(CHANNELS)))
-    rows[:, -1] = np.r_[np.linspace(-1, 1, 21), np.linspace(9, 11, 21)]
-    weights = np.r_[np.full(21, 2.0), np.ones(21)]
-    weights[[3, 24]] *= 1.1
-    orders = cluster_orders(rows, weights, np.arange(42), rows[:0], 2, 0)
-    assert abs(orders[0, 0] - 10) <= 1 and orders[1, 0] == 24
-    assert all(sorted(order) == list(range(42)) for order in orders)
+def looks_at(places, scores):
+    own = np.zeros((len(places), len(CHANNELS)))
+    own[:, 0], own[:, -1] = scores, places
+    return Looks(own, 0 * own, 1 + 0 * own)
+
+
+def test_picks_take_turns_at_uncertain_and_ordinary_tissue():
+    places = np.r_[np.linspace(-1, 1, 81), np.linspace(19, 21, 9)]
+    looks = looks_at(places, np.r_[np.full(81, 0.2), np.full(9, 0.5)])
+    cover = Cover(looks, np.ones(90), looks[:0])
+    cover.pick(first := cover.best_first()[0])
+    assert places[first] > 19 and abs(places[cover.best_first()[0]]) < 0.1
+    # What an earlier round has covered is passed over.
+    assert abs(places[Cover(looks, np.ones(90), looks[81:]).best_first()[0]]) <= 1
+
+
+def test_rare_tissue_gets_more_than_its_share_of_a_queue(tmp_path):
+    """Its patches differ from the rest by less than they vary, so only a region tells it apart."""
+    values = np.random.default_rng(0).normal(1, 0.1, (16, 20, 16, 16))
+    values[3] = 1
+    values[8:12, 18:] += 0.1
+    grid = grid_of(values, tmp_path)
+    for seed in range(3):
+        assert sum(p.z >= 18 for p in choose([grid], Settings(patch=32, seed=seed))) >= 2
+
+
+def test_surroundings_equal_a_plain_median_over_the_tissue(tmp_path):
+    values = np.random.default_rng(0).random((16, 2, 9, 11)).astype("f4")
+    values[3] = np.where(values[3] < 0.3, 0, 1)
+    grid = grid_of(values, tmp_path)
+    corners = [(0, 0, 0), (1, 4, 5), (1, 7, 9)]
+    medians, _ = grid.surroundings([grid.patch(*corner) for corner in corners])
+    for (z, row, column), median in zip(corners, medians, strict=True):
+        window = values[:, z, max(row - 3, 0) : row + 5, max(column - 3, 0) : column + 5]
+        tissue = np.sort(window[-1][window[3] > 0])
+        assert median[-1] == tissue[len(tissue) // 2]
+
+
+def test_later_rounds_avoid_the_like_of_a_rejected_patch():
+    own = np.random.default_rng(0).normal(100, 1, (500, 16))
+    own[:6, 8:] += 8
+    looks = Looks(own, own, own)
+    assert not like_rejected(looks, looks[:0]).any()
+    flagged = like_rejected(looks, looks[:1])
+    assert flagged[:6].all() and flagged.mean() < 0.05
+
+
+def test_a_volume_that_is_all_artefact_still_fills_its_queue(tmp_path):
+    values = np.random.default_rng(0).normal(1, 0.01, (16, 3, 20, 20))
+    looked = []
+    queue = choose(
+        [grid_of(values, tmp_path)], Settings(patch=32), [Past()], lambda *p: not looked.append(p)
+    )
+    assert len(queue) == 8 and len(looked) < 100
+
+
+def spots(stack, lasting):
+    """Dirt, cracks and blur in one section each or, if `lasting`, dark bands in all sections."""
+    volume, planted = np.tile(stack, (2, 2, 2)), np.zeros((10, 660, 920), bool)
+    rng = np.random.default_rng(0)
+    for i in range(3 if lasting else 30):
+        z, y, x = rng.integers((10, 560, 820))
+        spot = np.s_[slice(None) if lasting else z, y : y + (30 if lasting else 100), x : x + 100]
+        dirt = rng.normal(12, 3, volume[spot].shape).clip(0)
+        looks = [dirt, 255 - dirt, ndimage.gaussian_filter(volume[spot], 4)]
+        volume[spot], planted[spot] = looks[0 if lasting else i % 3], True
+    return volume, planted
+
+
+def share_planted(volume, planted, **options):
+    return np.mean([planted[p.box.slices].mean() > 0.1 for p in score(volume, **options).queue])
+
+
+def test_blur_dirt_and_cracks_do_not_fill_a_queue(stack):
+    diverse, top = (
+        share_planted(*spots(stack, False), k=30, strategy=s) for s in ("diverse", "top")
+    )
+    assert diverse <= 0.05 < top
+
+
+def test_what_is_as_dark_as_dirt_but_goes_on_through_the_sections_is_queued(stack):
+    assert share_planted(*spots(stack, True), k=8) > 0

@@ -53,6 +53,7 @@ def test_adapt_gives_a_student_that_follows_its_teacher(stack, stack_file):
     assert (
         dice(predict(stack, model="mine") > 127, predict(stack, model="mine/teacher") > 127) > 0.8
     )
+    assert manifest["training"]["start"] == "general"
     assert score(stack, model="mine").queue[0].variance > 0
     assert [path.name for path in Path().glob("mine*")] == ["mine"]
 
@@ -77,3 +78,10 @@ def test_a_student_starts_only_from_its_own_teacher_unless_told(stack):
     assert start("b", teacher="cremi-a", start="general") == "general"
     with pytest.raises(MacsError, match="--start"):
         start("c", teacher="general", start="cremi-a")
+
+
+def test_a_student_that_training_leads_astray_keeps_its_first_weights(stack, monkeypatch):
+    monkeypatch.setattr("macs_training.adaptation.student.GENTLE_RATE", 1.0)
+    student = macs_deploy.distill(stack[:1], "s", teacher="general", steps=3)
+    assert student.manifest.training["kept_earlier_weights"]
+    assert dice(predict(stack, model=student) > 127, predict(stack) > 127) > 0.99

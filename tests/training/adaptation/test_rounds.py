@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from scipy import ndimage
 
 import macs_deploy
 from helpers import cli, score
+from macs_core.labels.lines import line_width
 from macs_core.models.folder import open_model
 from macs_core.runs.folder import open_run
 from macs_deploy import MacsError
 from macs_export.writing import held_apart
-from macs_serving.scoring.diversity import suspect
 from macs_training.adaptation import tuning
 from macs_training.adaptation.rounds import unlabelled_tissue
+from macs_training.adaptation.strokes import widened
 from macs_training.data.crops import Example
 from macs_training.networks.weights import load_weights
 
@@ -38,9 +38,7 @@ def test_two_rounds_through_the_cli(tissue, stack_file, dataset):
         "training"
     ]
     assert report["patches"] == 4
-    assert (
-        report["held_out_dice_after"] > report["held_out_dice_before"] and report["still_improving"]
-    )
+    assert report["verdict"] == "unmeasured" and "cannot be told yet" in report["advice"]
     before, after = (macs_deploy.evaluate(dataset, model=m)["dice"] for m in (None, "m1"))
     assert after > before + 0.02
 
@@ -55,11 +53,11 @@ def test_two_rounds_through_the_cli(tissue, stack_file, dataset):
         macs_deploy.finetune("r2", out="m1", steps=2)
 
 
-def test_labels_that_teach_nothing_are_reported_and_an_array_needs_no_volume(stack):
+def test_a_run_of_an_array_needs_no_volume(stack):
     run = score(stack, k=4)
     for proposal in (run.path / "proposals").iterdir():
         (run.path / "labels" / proposal.name).write_bytes(proposal.read_bytes())
-    assert not macs_deploy.finetune(run, out="m", steps=4).manifest.training["still_improving"]
+    assert macs_deploy.finetune(run, out="m", steps=4).manifest.training["patches"] == 4
 
 
 def test_gamma_holds_the_weights_and_statistics_stay_fixed(stack):
@@ -68,8 +66,8 @@ def test_gamma_holds_the_weights_and_statistics_stay_fixed(stack):
         labels = [Example.soft(stack[z, :128, :128], 255 - stack[z, :128, :128]) for z in (0, 1)]
         tuning.tune(
             network,
-            [],
             labels,
+            [],
             [stack[2, :128, :128]],
             tuning.tuning_recipe(20, 0, gamma),
             torch.device("cpu"),
@@ -83,14 +81,33 @@ def test_gamma_holds_the_weights_and_statistics_stay_fixed(stack):
     assert drift(10) < drift(0) / 10
 
 
-@pytest.mark.parametrize("count", [1, 2, 9])
-def test_held_out_pixels_are_not_trained_on(count):
-    labels = [Example.soft(np.full((8, 8), i, "u1"), np.zeros((8, 8), "u1")) for i in range(count)]
-    kept, held = tuning.hold_out([], labels)
-    uses = np.zeros((count, 8, 8))
-    for example in kept + held:
-        uses[example.grey[0, 0]] += example.judged > 0
-    assert kept and held and (uses == 1).all()
+def test_the_halfway_network_owes_nothing_to_the_held_out_labels(stack):
+    def halfway(last):
+        labels = [Example.soft(stack[z, :96, :96], 255 - stack[z, :96, :96]) for z in (0, 1, last)]
+        network, recipe = load_weights(open_model())[0], tuning.tuning_recipe(4, 0, 0)
+        copy = tuning.tune(network, labels, [2], [stack[2]], recipe, torch.device("cpu"))
+        return [torch.cat([p.flatten() for p in n.parameters()]) for n in (copy, network)]
+
+    assert list(map(torch.equal, halfway(3), halfway(4))) == [True, False]
+    assert [tuning.hold_out(range(n)) for n in (1, 6, 8)] == [[], [], [2, 6]]
+
+
+@pytest.mark.parametrize(("drawn", "learnt"), [(1.5, 5.5), (3, 5), (6, 6)])
+def test_a_thin_tracing_is_widened_and_a_mask_is_left_alone(drawn, learnt):
+    off = np.abs(np.hypot(*np.mgrid[-64:64, -64:64]) - 40)
+    label, model = (off < drawn / 2) * np.uint8(255), (off < 7) * np.uint8(200)
+    label[:, :8] = 128
+    result = widened(Example.labelled(model, label), model)
+    assert (result.target == 255).sum() / (80 * np.pi) == pytest.approx(learnt, abs=0.6)
+    assert not result.judged[:, :8].any()
+    # Beside a tracing, what the model takes for membrane is neither right nor wrong.
+    assert result.judged[(off > 4) & (off < 6)].any() == (drawn == 6)
+
+
+def test_line_width_does_not_depend_on_the_direction():
+    radius = np.hypot(*np.mgrid[-100:100, -100:100])
+    ring = np.abs(radius - 80) < 2.5
+    assert line_width(ring, np.ones_like(ring)) == pytest.approx(5, abs=0.15)
 
 
 @pytest.mark.parametrize("count", [2, 5, 100])
@@ -127,36 +144,6 @@ def test_simulate_writes_a_learning_curve(dataset):
     )
     rows = list(csv.DictReader(Path("phantom-simulation/curve.csv").read_text().splitlines()))
     assert [row["patches"] for row in rows] == ["0", "3", "6"]
+    assert 0 == int(rows[0]["traced_px"]) < int(rows[1]["traced_px"]) < int(rows[2]["traced_px"])
     assert float(rows[-1]["dice"]) > float(rows[0]["dice"])
     assert Path("phantom-simulation/curve.png").stat().st_size > 5000
-
-
-def test_blur_dirt_and_cracks_do_not_fill_a_queue(stack):
-    volume, planted = np.tile(stack, (2, 2, 2)), np.zeros((10, 660, 920), bool)
-    rng = np.random.default_rng(0)
-    for i in range(30):
-        z, y, x = rng.integers((10, 560, 820))
-        spot = np.s_[z, y : y + 100, x : x + 100]
-        dirt = rng.normal(12, 3, (100, 100)).clip(0)
-        volume[spot], planted[spot] = (
-            [ndimage.gaussian_filter(volume[spot], 4), dirt, 255 - dirt][i % 3],
-            True,
-        )
-
-    def share(strategy):
-        return np.mean(
-            [
-                planted[p.box.slices].mean() > 0.1
-                for p in score(volume, k=30, strategy=strategy).queue
-            ]
-        )
-
-    assert share("diverse") <= 0.05 < share("top")
-
-
-def test_later_rounds_avoid_the_like_of_a_rejected_patch():
-    rows = np.random.default_rng(0).normal(100, 1, (500, 16))
-    rows[:6, 8:] += 8
-    assert not suspect(rows, rows[:0])[:6].any()
-    flagged = suspect(rows, rows[:1])
-    assert flagged[:6].all() and flagged.mean() < 0.05

@@ -28,7 +28,10 @@ def draw_weights(path: Path, table: Mapping[str, Mapping[str, Any]]) -> None:
 def draw_curves(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Each strategy's mean over the rows of a round, with their range as a band."""
     figure = Figure((9, 3.4), layout="constrained")
-    titles = {"dice": "Dice (higher is better)", "vi": "VI (lower is better)"}
+    titles = {
+        "dice": "Dice (higher is better)",
+        "vi_segments": "VI of segments (lower is better)",
+    }
     for axes, metric in zip(figure.subplots(1, 2), titles, strict=True):
         for strategy in dict.fromkeys(row["strategy"] for row in rows):
             rounds = defaultdict(list)

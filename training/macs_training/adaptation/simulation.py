@@ -1,6 +1,7 @@
 """`simulate`: annotation rounds, with a dataset's published masks standing in for the annotator."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -20,7 +21,9 @@ from macs_core.staging import whole_file
 from macs_core.types import Bytes
 from macs_training.adaptation.charts import draw_curves
 
-METRICS = ("dice", "iou", "precision", "recall", "vi", "vi_mask")
+METRICS = ("dice", "iou", "precision", "recall", "vi", "vi_mask", "vi_segments")
+Paint = Callable[[Bytes, Bytes, int, np.random.Generator], tuple[Bytes, int, int]]
+"""From a true mask and the model's map to a label, the length traced and the clicks."""
 DENSE = 0.15
 """Past this share of the volume, nearby sections have to be annotated too."""
 
@@ -30,9 +33,10 @@ class Annotator:
     """A dataset's training images as stacks, one for each image size, and their masks."""
 
     masks: dict[str, Bytes]
+    paint: Paint
 
     @classmethod
-    def of(cls, data: Dataset, folder: Path) -> Self:
+    def of(cls, data: Dataset, folder: Path, paint: Paint) -> Self:
         folder.mkdir(parents=True, exist_ok=True)
         masks = {}
         for shape in dict.fromkeys(section.label.shape for section in data.sections):
@@ -42,16 +46,22 @@ class Annotator:
                 with whole_file(path) as draft:
                     tifffile.imwrite(draft, stack, photometric="minisblack")
             masks[str(path)] = np.stack([section.label for section in sections])
-        return cls(masks)
+        return cls(masks, paint)
 
     @property
     def volumes(self) -> list[str]:
         """The largest first."""
         return sorted(self.masks, key=lambda name: -self.masks[name].size)
 
-    def annotate(self, run: Run) -> None:
-        for patch in run.queue:
-            run.write_crop("labels", patch, self.masks[patch.volume][patch.box.slices][0])
+    def annotate(self, run: Run, seed: int = 0) -> Counter[str]:
+        """Labels the patches that are not rejected. Returns the effort that it took."""
+        rng, effort = np.random.default_rng(seed), Counter[str](traced_px=0, clicks=0)
+        for number, patch in zip(rng.permutation(len(run.queue)), run.accepted(), strict=False):
+            truth = self.masks[patch.volume][patch.box.slices][0]
+            label, traced_px, clicks = self.paint(truth, run.read_map(patch), int(number), rng)
+            run.write_crop("labels", patch, label)
+            effort.update(traced_px=traced_px, clicks=clicks)
+        return effort
 
 
 def trials(
@@ -92,6 +102,7 @@ class Simulation:
         pixels, runs = sum(mask.size for mask in self.annotator.masks.values()), list[Run]()
         nearby = 0 if self.totals[-1] * self.patch**2 > DENSE * pixels else None
         options = {"patch": self.patch, "strategy": strategy, "nearby": nearby, "seed": seed}
+        effort = Counter[str](traced_px=0, clicks=0)
         for number, total in enumerate([0, *self.totals]):
             if number:
                 folder = work / f"{strategy}-{seed}-{number}"
@@ -101,15 +112,16 @@ class Simulation:
                 except NoPatches:
                     log.info("No unlabelled patch is left after %d rounds.", number - 1)
                     return
-                self.annotator.annotate(run)
+                effort.update(self.annotator.annotate(run, 1000 * seed + number))
                 runs.append(run)
                 model = self.finetune(runs, out=folder / "model", encoding="white", seed=seed)
             result, queued = self.evaluate(model=model), [p for run in runs for p in run.queue]
             where = f"{strategy}, seed {seed}, round {number}"
-            log.info("%s: Dice %.3f, VI %.2f", where, result["dice"], result["vi"])
+            log.info("%s: Dice %.3f, VI %.2f", where, result["dice"], result["vi_segments"])
             row = {"strategy": strategy, "seed": seed, "round": number, "patches": len(queued)}
             share = round(sum(p.box.size for p in queued) / pixels, 5)
-            yield row | {"share": share} | {name: round(result[name], 5) for name in METRICS}
+            figures = {name: round(result[name], 5) for name in METRICS}
+            yield row | {"share": share} | figures | effort
 
 
 def write_curves(folder: Path, rows: Sequence[Mapping[str, Any]]) -> None:

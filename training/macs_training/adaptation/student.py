@@ -1,23 +1,30 @@
 """`distill`: a fast student, trained on a teacher's pseudo-labels for a sample of a volume."""
 
+import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from macs_core.defaults import AUTO
 from macs_core.errors import require
 from macs_core.grid import resample
-from macs_core.models.folder import Model, ModelLike, open_model
+from macs_core.models.folder import DEFAULT_MODEL, Model, ModelLike, open_model
 from macs_core.models.graph import Runner, predict_image
 from macs_core.models.manifest import Manifest
 from macs_core.preprocessing.target import Target
+from macs_core.progress import log
 from macs_core.staging import job_key
 from macs_core.threads import usable_cores
 from macs_core.types import Bytes
 from macs_training.adaptation.distillation import (
+    ASTRAY,
+    GENTLE_RATE,
     PSEUDO_LABEL_PX,
     STUDENT_AUGMENTATION,
+    STUDENT_VARIETY,
     STUDENT_ZOOM,
+    distance_to_teacher,
     pseudo_label,
     window_count,
 )
@@ -61,11 +68,17 @@ class Distillation:
         further = teachers / own
         runner = open_teacher([resample(w[:128, :128], further) for w in windows[:4]])
         predict = partial(predict_image, runner, teacher.manifest, further)
-        pool = Pool(
-            pseudo_label(predict, windows, usable_cores()), (1 / STUDENT_ZOOM, STUDENT_ZOOM)
-        )
-        fit(network, [pool], recipe, self._device, loss=distillation_loss, checkpoint=checkpoint)
+        examples = pseudo_label(predict, windows, usable_cores())
+        pool = Pool(examples, (1 / STUDENT_ZOOM, STUDENT_ZOOM), STUDENT_VARIETY)
         sample, inherited = sample_windows([pool], FIT_WINDOWS), teacher.manifest
+        untrained = copy.deepcopy(network).eval()
+        if began != "scratch":
+            recipe = replace(recipe, learning_rate=GENTLE_RATE)
+        fit(network, [pool], recipe, self._device, loss=distillation_loss, checkpoint=checkpoint)
+        before, after = (distance_to_teacher(each, sample[::4]) for each in (untrained, network))
+        if kept := began != "scratch" and after > ASTRAY * before:
+            log.warning("Training led away from the teacher, so the weights of %s are kept.", began)
+            network = untrained
         started_from = self._start.manifest.training_data if isinstance(self._start, Model) else []
         facts = {
             "volume": Path(target.volume.name).name,
@@ -74,6 +87,7 @@ class Distillation:
             "start": began,
             "pseudo_labelled_mpx": round(sum(w.size for w in windows) / 1e6, 2),
             "dice_with_teacher": round(window_dice(network, sample), 4),
+            "kept_earlier_weights": kept,
         }
         manifest = Manifest(
             kind="student",
@@ -98,9 +112,11 @@ class Distillation:
             if (teacher.manifest.architecture, teacher.manifest.width) == wanted:
                 return load_weights(teacher)[0], teacher.manifest.name
             members = teacher.manifest.members
-            alike = [
-                (m.weight, n) for n, m in enumerate(members) if (m.architecture, m.width) == wanted
-            ]
+            alike = [n for n, m in enumerate(members) if (m.architecture, m.width) == wanted]
             if alike:
-                return load_member(teacher, max(alike)[1]), members[max(alike)[1]].name
+                # The default model has seen most, and is what the student must not fall behind.
+                best = max(
+                    alike, key=lambda n: (members[n].name == DEFAULT_MODEL, members[n].weight)
+                )
+                return load_member(teacher, best), members[best].name
         return build(*wanted, self._recipe.seed), "scratch"

@@ -14,9 +14,10 @@ from macs_core.models.manifest import Manifest, MemberSpec
 from macs_core.preprocessing.target import Target
 from macs_core.progress import log
 from macs_core.staging import job_key
+from macs_core.threads import ordered_map, usable_cores
 from macs_core.types import PathLike
 from macs_training.adaptation.charts import draw_weights
-from macs_training.adaptation.weighing import FAR, METHODS, judge, leep, weights_for
+from macs_training.adaptation.weighing import FAR, METHODS, Verdict, judge, leep, weights_for
 from macs_training.data.crops import Example, Pool
 from macs_training.data.windows import sample_windows
 from macs_training.networks.base import Predictor
@@ -62,10 +63,15 @@ class Weighing:
     def run(self, networks: Mapping[str, Predictor], folder: Path) -> Weighed:
         """`networks` are the sources, loaded. The chart of weights goes into `folder`."""
         shared, candidates = self._scales(networks)
-        tissue, verdicts = self.target.sample(shared, WINDOWS, 256, self._seed), {}
-        for name, model in self.sources.items():
-            own, adapt = model.arrays(EMBEDDINGS)["embeddings"], self._method == "default"
-            verdicts[name] = verdict = judge(networks[name], own, candidates[name], tissue, adapt)
+        tissue = self.target.sample(shared, WINDOWS, 256, self._seed)
+
+        def judged(name: str) -> tuple[str, Verdict]:
+            own = self.sources[name].arrays(EMBEDDINGS)["embeddings"]
+            adapt = self._method == "default"
+            return name, judge(networks[name], own, candidates[name], tissue, adapt)
+
+        verdicts = dict(ordered_map(judged, self.sources, min(2, usable_cores())))
+        for name, verdict in verdicts.items():
             if verdict.fault:
                 log.warning("%s gets no weight: on this volume, %s.", name, verdict.fault)
         usable = [verdict.distance for verdict in verdicts.values() if not verdict.fault]

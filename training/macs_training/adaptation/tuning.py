@@ -1,5 +1,6 @@
 """Fine-tuning on a few corrected patches, without forgetting the rest of the volume."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,27 +9,33 @@ import torch
 
 from macs_core.types import Bytes
 from macs_training.adaptation.distillation import STUDENT_AUGMENTATION
+from macs_training.adaptation.strokes import widened
 from macs_training.data.crops import Example, Pool
-from macs_training.data.windows import window_dice
 from macs_training.fit import fit
 from macs_training.networks import Network
 from macs_training.networks.members import Member
 from macs_training.recipe import Recipe
 
 LEARNING_RATE = 2e-3
+CROP_PX = 96
 ZOOM = (1 / 1.15, 1.15)
 REPLAY_WEIGHT = 0.8
-"""How much a replayed pixel counts beside a labelled one. These three were chosen on `val`."""
+"""How much a replayed pixel counts beside a labelled one."""
+REPLAY_VARIETY = 0.25
+STRIDE = 0.85
+"""The share of the way from the old weights to the trained ones that is kept. Stopping short
+averages out some of the luck of a few patches. All these were chosen on `val`."""
 REPLAY_BELOW_PX = 64 * 128**2
 """With more labelled pixels than this, the labels alone cover the volume well enough."""
 CHECK_SHARE = 0.4
-"""Of the steps, those taken before the held-out labels are scored and then join the rest."""
+"""Of the steps, those that are taken before the held-out labels join the rest."""
 
 
 def tuning_recipe(steps: int, seed: int, gamma: float) -> Recipe:
     return Recipe(
         steps,
         seed,
+        crop_px=CROP_PX,
         learning_rate=LEARNING_RATE,
         augmentation=STUDENT_AUGMENTATION,
         gamma=gamma,
@@ -36,56 +43,43 @@ def tuning_recipe(steps: int, seed: int, gamma: float) -> Recipe:
     )
 
 
-def hold_out(
-    older: Sequence[Example], newest: Sequence[Example]
-) -> tuple[list[Example], list[Example]]:
-    """A quarter of the newest labels, which the starting model has not learnt from either."""
-    if len(newest) > 1:
-        held = range(min(2, len(newest) - 1), len(newest), 4)
-        return [*older, *(e for i, e in enumerate(newest) if i not in held)], [
-            newest[i] for i in held
-        ]
-    (only,) = newest
-    rows = np.flatnonzero(only.judged.any(1))
-    below = (np.arange(len(only.judged)) >= rows[len(rows) * 3 // 4])[:, None]
-    kept, checked = (replace(only, judged=only.judged * side) for side in (~below, below))
-    return [*older, kept if kept.judged.any() else only], [checked]
+def hold_out(new: Sequence[int]) -> list[int]:
+    """A quarter of the `new` patches, if that is two or more. One alone could show nothing."""
+    held = list(new[2::4])
+    return held if len(held) > 1 else []
 
 
 def tune(
     network: Network,
-    older: Sequence[Example],
-    newest: Sequence[Example],
+    examples: Sequence[Example],
+    held: Sequence[int],
     unlabelled: Sequence[Bytes],
-    settings: Recipe,
+    recipe: Recipe,
     device: torch.device,
-) -> tuple[float, float]:
-    """Train in place. Return Dice on held-out labels before, and after training on the others.
+) -> Network:
+    """Train in place. Return a copy from halfway, which has not seen the `held` examples.
 
     A third of each batch replays the network's own predictions on `unlabelled` tissue. They are
-    made again after the first part, so that they stop repeating what the labels have corrected.
+    made again halfway, so that they stop repeating what the labels have corrected.
     """
-    everything = [*older, *newest]
-    few = sum(np.count_nonzero(example.judged) for example in everything) < REPLAY_BELOW_PX
+    examples = [widened(e, Member(network).predict_bytes(e.grey)) for e in examples]
+    few = sum(np.count_nonzero(example.judged) for example in examples) < REPLAY_BELOW_PX
     anchor = [parameter.detach().clone() for parameter in network.parameters()]
 
     def train(labels: Sequence[Example], steps: int, seed: int) -> None:
         pools = [Pool(labels, ZOOM)] * 2 + ([_replay(network, unlabelled)] if few else [])
-        fit(
-            network, pools, replace(settings, steps=max(steps, 1), seed=seed), device, anchor=anchor
-        )
+        fit(network, pools, replace(recipe, steps=max(steps, 1), seed=seed), device, anchor=anchor)
 
-    kept, held = hold_out(older, newest)
-    before, first = window_dice(network, held), round(CHECK_SHARE * settings.steps)
-    train(kept, first, settings.seed)
-    after = window_dice(network, held)
-    train(everything, settings.steps - first, (settings.seed + 2**31) % 2**32)
-    return before, after
+    first = round(CHECK_SHARE * recipe.steps)
+    train([e for i, e in enumerate(examples) if i not in held], first, recipe.seed)
+    halfway = copy.deepcopy(network)
+    train(examples, recipe.steps - first, (recipe.seed + 2**31) % 2**32)
+    for parameter, start in zip(network.parameters(), anchor, strict=True):
+        parameter.data.lerp_(start, 1 - STRIDE)
+    return halfway
 
 
 def _replay(network: Network, images: Sequence[Bytes]) -> Pool:
-    weight = np.uint8(255 * REPLAY_WEIGHT)
-    targets = ((255 * Member(network).predict(grey)).round().astype(np.uint8) for grey in images)
-    return Pool(
-        [Example(g, t, np.full_like(g, weight)) for g, t in zip(images, targets, strict=True)], ZOOM
-    )
+    weight, member = np.uint8(255 * REPLAY_WEIGHT), Member(network)
+    examples = [Example(g, member.predict_bytes(g), np.full_like(g, weight)) for g in images]
+    return Pool(examples, ZOOM, REPLAY_VARIETY)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import Dataset
 
 from macs_core.types import GREY_MEAN, NOT_JUDGED, Array, Bytes
+from macs_training.data.variety import vary
 
 PADDING_CHANCE = 0.03
 OUTSIDE = np.array([GREY_MEAN, 0, 0], np.float32)[:, None, None]
@@ -43,6 +44,8 @@ class Pool:
     examples: Sequence[Example]
     zoom: tuple[float, float] = (1.0, 1.0)
     """The range of image pixels per crop pixel."""
+    variety: float = 0.0
+    """The share of the crops that get generated structures; see `variety`."""
 
 
 class Batches(Dataset[Tensor]):
@@ -56,8 +59,18 @@ class Batches(Dataset[Tensor]):
     def __getitem__(self, step: int) -> Tensor:
         rng = np.random.default_rng([self.seed, step])
         first = step * self.size
-        crops = [self._crop((first + i) % len(self.pools), rng) for i in range(self.size)]
+        crops = [self._varied((first + i) % len(self.pools), rng) for i in range(self.size)]
         return torch.from_numpy(np.stack(crops))
+
+    def _varied(self, index: int, rng: np.random.Generator) -> Bytes:
+        crop = self._crop(index, rng)
+        if rng.random() < self.pools[index].variety:
+            vary(crop, lambda: self._crop(int(rng.integers(len(self.pools))), rng), rng)
+        # This teaches that an aligned section's border is no membrane.
+        if rng.random() < PADDING_CHANCE:
+            border = np.rot90(crop.T, int(rng.integers(4)))[: rng.integers(self.side_px // 2)]
+            border[:] = rng.choice([0, 255]), 0, 255
+        return crop
 
     def _crop(self, index: int, rng: np.random.Generator) -> Bytes:
         pool, side = self.pools[index], self.side_px
@@ -75,12 +88,7 @@ class Batches(Dataset[Tensor]):
         left, top = corner = np.maximum(centre - reach, 0)
         window = np.s_[top : centre[1] + reach, left : centre[0] + reach]
         layers = np.stack([a[window] for a in (example.grey, example.target, example.judged)])
-        crop = _resampled(layers, matrix, centre - corner, side)
-        # This teaches that an aligned section's border is no membrane.
-        if rng.random() < PADDING_CHANCE:
-            border = np.rot90(crop.T, int(rng.integers(4)))[: rng.integers(side // 2)]
-            border[:] = rng.choice([0, 255]), 0, 255
-        return crop
+        return _resampled(layers, matrix, centre - corner, side)
 
 
 def _resampled(layers: Bytes, matrix: Array, centre: Array, side: int) -> Bytes:

@@ -55,6 +55,11 @@ class Network(Predictor):
         self.register_buffer("grey_mean", torch.tensor(GREY_MEAN))
         self.register_buffer("grey_std", torch.tensor(GREY_STD))
 
+    @property
+    def is_light(self) -> bool:
+        """Like the default network, whose training step takes as long as preparing its batch."""
+        return self.block_px == 2048
+
     def encode(self, x: Tensor) -> list[Tensor]:
         """Each level's features, finest first."""
         raise NotImplementedError

@@ -55,6 +55,10 @@ class Member(nn.Module):
         probability: Array = self(as_batch(padded))[0, 0, : len(grey), : grey.shape[1]].numpy()
         return probability
 
+    def predict_bytes(self, grey: Bytes) -> Bytes:
+        """255 × the probability, as a graph gives it."""
+        return (255 * self.predict(grey)).round().astype(np.uint8)
+
     def embed(self, images: Sequence[Bytes], limit: int) -> Array:
         return embed(self.source, (resample(image, self.resampling) for image in images), limit)
 

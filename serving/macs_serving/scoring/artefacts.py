@@ -1,0 +1,89 @@
+"""Tells folds, dirt, cracks and blur from tissue that merely looks unusual.
+
+Myelin is as dark and smooth as a fold, and a blood vessel as bright as a crack. But tissue goes on
+in the neighbouring sections, and an accident of one section does not. The figures were chosen on
+`train` images with planted artefacts, of which they find nine in ten, at the cost of one sound
+patch in thirty.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import ndimage
+
+from macs_core.box import Box
+from macs_core.grid import pool_sum, repeat
+from macs_core.preprocessing.tissue import SQUARE_PX
+from macs_core.preprocessing.view import Prepared
+from macs_core.types import Array, Mask
+from macs_serving.inference.plan import Plan
+
+STEP_PX = 4
+MARGIN_PX = 64
+DRIFT_PX = 16
+"""How far tissue may move from one section to the next. All three are in model pixels."""
+LARGEST_SHARE = 0.005
+"""Of a patch, that may be unusual and absent from both neighbours."""
+
+
+class Limits(NamedTuple):
+    """Beyond these, a spot is unusual. All but 0.1% of sound tissue lies within `STRICT`."""
+
+    dark: float
+    bright: float
+    smooth: float
+    """Its grain, as a share of the grain around it."""
+    overlap: float
+    """Smooth spots count as dark below `DIM` plus this, and as bright above `DIM` less this."""
+
+
+STRICT = Limits(dark=40, bright=215, smooth=0.38, overlap=0)
+LENIENT = Limits(dark=48, bright=205, smooth=0.5, overlap=10)
+"""For the neighbours, so that tissue which is just past a limit is still found in them."""
+DIM = 80
+
+
+class Spots(NamedTuple):
+    """A piece of a section, in steps of `STEP_PX`. Each value is a mean over 3 × 3 of those."""
+
+    grey: Array
+    grain: Array
+    """Relative to the piece's grainier parts, so it suits any microscope."""
+    imaged: Mask
+
+    @classmethod
+    def of(cls, piece: Prepared) -> Self:
+        grey = piece.grey.astype(np.float32)
+        down, across = (np.diff(grey, axis=a, append=grey.take([-2], a)) for a in (0, 1))
+        mean, grain = (
+            ndimage.uniform_filter(pool_sum(values, STEP_PX) / STEP_PX**2, 3)
+            for values in (grey, np.abs(down) + np.abs(across) + 0.5)
+        )
+        imaged = ~repeat(piece.empty, SQUARE_PX // STEP_PX)[: len(mean), : mean.shape[1]]
+        return cls(mean, grain / np.percentile(grain, 80), imaged)
+
+    def unusual(self, limits: Limits) -> Mask:
+        """(2, y, x): the dark spots, and the bright ones."""
+        smooth = self.grain < limits.smooth
+        dark = (self.grey < limits.dark) | (smooth & (self.grey < DIM + limits.overlap))
+        bright = (self.grey > limits.bright) | (smooth & (self.grey >= DIM - limits.overlap))
+        return np.array([dark, bright])
+
+
+def has_artefact(plan: Plan, patch: Box) -> bool:
+    resampling = plan.view.resampling
+    around = patch.grow(int(MARGIN_PX * resampling), sections=1)
+    around = around.snap(max(1, int(SQUARE_PX * resampling))) & plan.volume.box
+    pieces = {
+        z: Spots.of(plan.view.prepare(pixels, around.section(z)))
+        for z, pixels in zip(around.z, plan.volume.read(around), strict=True)
+    }
+    lone, reach = pieces.pop(patch.z.start).unusual(STRICT), 2 * DRIFT_PX // STEP_PX + 1
+    for neighbour in pieces.values():
+        seen = neighbour.unusual(LENIENT) & neighbour.imaged
+        lone &= ~ndimage.maximum_filter(seen, (1, reach, reach))
+    rows, columns = (
+        slice(int(s.start / resampling) // STEP_PX, -(-int(s.stop / resampling) // STEP_PX))
+        for s in patch.within(around)[1:]
+    )
+    return bool(lone[:, rows, columns].max(0).mean() > LARGEST_SHARE)
