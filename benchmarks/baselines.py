@@ -85,9 +85,6 @@ def published_rounds(network, score, train, test, totals, patch, seed):
                 ).backward()
                 optimiser.step()
         member = Member(network.eval())
-        result = measure(
-            ((255 * member.predict(section.grey)).round().astype("u1"), section.label)
-            for section in test
-        )
+        result = measure((member.predict_bytes(section.grey), section.label) for section in test)
         rows.append({"patches": len(chosen), **result})
     return rows

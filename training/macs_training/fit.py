@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,12 @@ def fit(
     validate: Callable[[Network], float] | None = None,
     checkpoint: Path | None = None,
     anchor: Sequence[Tensor] = (),
+    advance: Callable[[float], None] | None = None,
 ) -> float | None:
     """Train in place. With `validate`, keep the weights that it rates highest; return the rating.
 
     If `checkpoint` exists, training continues from it and ends as an unbroken run would have.
+    A caller that shows the progress of several fits as one gives its own `advance`.
     """
     learner = Learner(network, recipe, device, loss, anchor)
     state: dict[str, Any] = {"step": 0, "best": None, "rating": None}
@@ -54,7 +57,8 @@ def fit(
 
     steps, saved = range(state["step"], recipe.steps), time.monotonic()
     network.train(not recipe.fixed_statistics)
-    with progress("Training", recipe.steps, "steps", done=steps.start) as advance:
+    own = progress("Training", recipe.steps, "steps", done=steps.start)
+    with nullcontext(advance) if advance else own as count:
         for step in learner.take_steps(pools, steps):
             state["step"] = done = step + 1
             if validate and (recipe.steps - done) % math.ceil(recipe.steps / VALIDATIONS) == 0:
@@ -67,7 +71,7 @@ def fit(
                 with whole_file(checkpoint) as draft, draft.open("wb") as file:
                     torch.save(state | learner.state(), file)
                 saved = time.monotonic()
-            advance(1)
+            count(1)
 
     if state["best"]:
         network.load_state_dict(state["best"])

@@ -1,6 +1,7 @@
 """Labels from lines that say where membranes run, and not how wide they are."""
 
 import numpy as np
+from scipy import ndimage
 
 from macs_core.labels.encoding import as_label
 from macs_core.types import Array, Bytes, Mask
@@ -17,6 +18,8 @@ DOUBTFUL = 0.3
 def label_around(distance_px: Array, membranes: Bytes) -> Bytes:
     """From each pixel's distance to the middle of a line, in model pixels, and the model's map."""
     line = distance_px <= LINE_PX / 2
+    # A ragged line can leave a lone pixel open, which would count as a cell.
+    line |= ndimage.minimum_filter(line, footprint=[[0, 1, 0], [1, 0, 1], [0, 1, 0]])
     return as_label(line, ~line & ~((distance_px <= DOUBT_PX) & (membranes > 255 * DOUBTFUL)))
 
 

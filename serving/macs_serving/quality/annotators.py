@@ -1,16 +1,14 @@
 """Simulated annotators. Each paints a patch from its true mask, as one kind of person would."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import bioimage_cpp as bic
 import numpy as np
 from scipy import ndimage
 
 from macs_core.errors import require_choice
+from macs_core.labels.painting import Paint, Painted
 from macs_core.types import MEMBRANE, NOT_JUDGED, Array, Bytes
 from macs_serving.segmentation.agglomeration import segment_image
-from macs_serving.segmentation.drawing import distance_to_boundaries, label_of
+from macs_serving.segmentation.drawing import distance_to_boundaries, label_of, nearest_cells
 from macs_serving.segmentation.fragments import watershed
 
 BRUSH_PX = 3
@@ -21,28 +19,8 @@ NOTICED_PX = 30
 """Nobody clicks on a smaller piece."""
 
 
-class Painted(NamedTuple):
-    label: Bytes
-    traced_px: int = 0
-    """The length of the membranes that were drawn."""
-    clicks: int = 0
-
-
-Paint = Callable[[Bytes, Bytes, int, np.random.Generator], Painted]
-"""From the true mask, the model's map and the patch's number in its run, counted from 0."""
-
-
-def _cells(truth: Bytes) -> Array:
-    """Each grown to the middle of its membrane."""
-    cells = ndimage.label(truth == 0)[0]
-    nearest = ndimage.distance_transform_edt(
-        cells == 0, return_distances=False, return_indices=True
-    )
-    return np.asarray(cells[tuple(nearest)])
-
-
 def _length_px(truth: Bytes) -> int:
-    return int((distance_to_boundaries(_cells(truth)) < 1).sum() // 2)
+    return int((distance_to_boundaries(nearest_cells(truth)) < 1).sum() // 2)
 
 
 def _smooth_noise(shape: tuple[int, ...], sigma_px: float, rng: np.random.Generator) -> Array:
@@ -60,7 +38,7 @@ def brush(truth: Bytes, membranes: Bytes, number: int, rng: np.random.Generator)
         axis + WOBBLE_PX * (_smooth_noise(truth.shape, 10, rng) + rng.normal())
         for axis in np.indices(truth.shape)
     ]
-    cells = ndimage.map_coordinates(_cells(truth), places, order=0, mode="nearest")
+    cells = ndimage.map_coordinates(nearest_cells(truth), places, order=0, mode="nearest")
     edges = (np.diff(cells, axis=0, append=cells[-1:]) != 0) | (
         np.diff(cells, axis=1, append=cells[:, -1:]) != 0
     )
@@ -70,7 +48,7 @@ def brush(truth: Bytes, membranes: Bytes, number: int, rng: np.random.Generator)
 
 def clicks(truth: Bytes, membranes: Bytes, number: int, rng: np.random.Generator) -> Painted:
     """Joins and splits the model's segments, so it cannot draw what no fragment has found."""
-    fragments, cells = watershed(membranes, None, 1).astype(int), _cells(truth)
+    fragments, cells = watershed(membranes, None, 1).astype(int), nearest_cells(truth)
     shared = np.zeros((fragments.max() + 1, cells.max() + 1))
     np.add.at(shared, (fragments, cells), np.where(truth == 0, 1, 1e-3))
     wanted = bic.segmentation.label((shared.argmax(1) + 1)[fragments], connectivity=1)

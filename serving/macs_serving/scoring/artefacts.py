@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import ndimage
 
-from macs_core.box import Box
+from macs_core.box import Box, ceil_div
 from macs_core.grid import pool_sum, repeat
 from macs_core.preprocessing.tissue import SQUARE_PX
 from macs_core.preprocessing.view import Prepared
@@ -83,7 +83,7 @@ def has_artefact(plan: Plan, patch: Box) -> bool:
         seen = neighbour.unusual(LENIENT) & neighbour.imaged
         lone &= ~ndimage.maximum_filter(seen, (1, reach, reach))
     rows, columns = (
-        slice(int(s.start / resampling) // STEP_PX, -(-int(s.stop / resampling) // STEP_PX))
+        slice(int(s.start / resampling) // STEP_PX, ceil_div(int(s.stop / resampling), STEP_PX))
         for s in patch.within(around)[1:]
     )
     return bool(lone[:, rows, columns].max(0).mean() > LARGEST_SHARE)

@@ -21,3 +21,12 @@ def distance_to_boundaries(segments: Array) -> Array:
 def label_of(segments: Array, membranes: Bytes, resampling: float = 1.0) -> Bytes:
     """`membranes` is the model's map, and `resampling` its pixels along one of the model's."""
     return label_around(distance_to_boundaries(segments) / resampling, membranes)
+
+
+def nearest_cells(label: Bytes) -> Array:
+    """A label's cells, each grown to the middle of its membranes."""
+    cells = ndimage.label(label == 0)[0]
+    nearest = ndimage.distance_transform_edt(
+        cells == 0, return_distances=False, return_indices=True
+    )
+    return np.asarray(cells[tuple(nearest)])

@@ -97,7 +97,7 @@ def test_a_thin_tracing_is_widened_and_a_mask_is_left_alone(drawn, learnt):
     off = np.abs(np.hypot(*np.mgrid[-64:64, -64:64]) - 40)
     label, model = (off < drawn / 2) * np.uint8(255), (off < 7) * np.uint8(200)
     label[:, :8] = 128
-    result = widened(Example.labelled(model, label), model)
+    result = widened(Example.labelled(model, label), lambda grey: model)
     assert (result.target == 255).sum() / (80 * np.pi) == pytest.approx(learnt, abs=0.6)
     assert not result.judged[:, :8].any()
     # Beside a tracing, what the model takes for membrane is neither right nor wrong.

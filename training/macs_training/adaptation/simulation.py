@@ -13,6 +13,7 @@ import tifffile
 
 from macs_core.errors import NoPatches, require
 from macs_core.labels.datasets import Dataset
+from macs_core.labels.painting import Paint
 from macs_core.models.folder import Model
 from macs_core.progress import log
 from macs_core.runs.folder import Run
@@ -22,8 +23,6 @@ from macs_core.types import Bytes
 from macs_training.adaptation.charts import draw_curves
 
 METRICS = ("dice", "iou", "precision", "recall", "vi", "vi_mask", "vi_segments")
-Paint = Callable[[Bytes, Bytes, int, np.random.Generator], tuple[Bytes, int, int]]
-"""From a true mask and the model's map to a label, the length traced and the clicks."""
 DENSE = 0.15
 """Past this share of the volume, nearby sections have to be annotated too."""
 

@@ -71,12 +71,12 @@ class Distillation:
         examples = pseudo_label(predict, windows, usable_cores())
         pool = Pool(examples, (1 / STUDENT_ZOOM, STUDENT_ZOOM), STUDENT_VARIETY)
         sample, inherited = sample_windows([pool], FIT_WINDOWS), teacher.manifest
-        untrained = copy.deepcopy(network).eval()
-        if began != "scratch":
+        untrained = None if began == "scratch" else copy.deepcopy(network).eval()
+        if untrained:
             recipe = replace(recipe, learning_rate=GENTLE_RATE)
         fit(network, [pool], recipe, self._device, loss=distillation_loss, checkpoint=checkpoint)
-        before, after = (distance_to_teacher(each, sample[::4]) for each in (untrained, network))
-        if kept := began != "scratch" and after > ASTRAY * before:
+        distance = partial(distance_to_teacher, windows=sample[::4])
+        if untrained and distance(network) > ASTRAY * distance(untrained):
             log.warning("Training led away from the teacher, so the weights of %s are kept.", began)
             network = untrained
         started_from = self._start.manifest.training_data if isinstance(self._start, Model) else []
@@ -87,7 +87,7 @@ class Distillation:
             "start": began,
             "pseudo_labelled_mpx": round(sum(w.size for w in windows) / 1e6, 2),
             "dice_with_teacher": round(window_dice(network, sample), 4),
-            "kept_earlier_weights": kept,
+            "kept_earlier_weights": network is untrained,
         }
         manifest = Manifest(
             kind="student",

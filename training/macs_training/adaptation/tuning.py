@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from macs_core.progress import progress
 from macs_core.types import Bytes
 from macs_training.adaptation.distillation import STUDENT_AUGMENTATION
 from macs_training.adaptation.strokes import widened
@@ -22,7 +23,7 @@ ZOOM = (1 / 1.15, 1.15)
 REPLAY_WEIGHT = 0.8
 """How much a replayed pixel counts beside a labelled one."""
 REPLAY_VARIETY = 0.25
-STRIDE = 0.85
+KEPT_SHARE = 0.85
 """The share of the way from the old weights to the trained ones that is kept. Stopping short
 averages out some of the luck of a few patches. All these were chosen on `val`."""
 REPLAY_BELOW_PX = 64 * 128**2
@@ -62,20 +63,23 @@ def tune(
     A third of each batch replays the network's own predictions on `unlabelled` tissue. They are
     made again halfway, so that they stop repeating what the labels have corrected.
     """
-    examples = [widened(e, Member(network).predict_bytes(e.grey)) for e in examples]
+    examples = [widened(example, Member(network).predict_bytes) for example in examples]
     few = sum(np.count_nonzero(example.judged) for example in examples) < REPLAY_BELOW_PX
     anchor = [parameter.detach().clone() for parameter in network.parameters()]
+    first = max(round(CHECK_SHARE * recipe.steps), 1)
+    second = max(recipe.steps - first, 1)
 
     def train(labels: Sequence[Example], steps: int, seed: int) -> None:
         pools = [Pool(labels, ZOOM)] * 2 + ([_replay(network, unlabelled)] if few else [])
-        fit(network, pools, replace(recipe, steps=max(steps, 1), seed=seed), device, anchor=anchor)
+        part = replace(recipe, steps=steps, seed=seed)
+        fit(network, pools, part, device, anchor=anchor, advance=advance)
 
-    first = round(CHECK_SHARE * recipe.steps)
-    train([e for i, e in enumerate(examples) if i not in held], first, recipe.seed)
-    halfway = copy.deepcopy(network)
-    train(examples, recipe.steps - first, (recipe.seed + 2**31) % 2**32)
+    with progress("Training", first + second, "steps") as advance:
+        train([e for i, e in enumerate(examples) if i not in held], first, recipe.seed)
+        halfway = copy.deepcopy(network)
+        train(examples, second, (recipe.seed + 2**31) % 2**32)
     for parameter, start in zip(network.parameters(), anchor, strict=True):
-        parameter.data.lerp_(start, 1 - STRIDE)
+        parameter.data.lerp_(start, 1 - KEPT_SHARE)
     return halfway
 
 

@@ -42,6 +42,8 @@ class Network(Predictor):
     deepest_px: ClassVar[int] = 16
     """The pixels along one position of the deepest features."""
 
+    is_light: bool
+    """Like the default network, whose training step takes as long as preparing its batch."""
     grey_mean: Tensor
     grey_std: Tensor
 
@@ -50,15 +52,11 @@ class Network(Predictor):
         self.shuffle = shuffle
         self.head = nn.Conv2d(features, shuffle**2, 1)
         floats_per_pixel = features / shuffle**2
-        self.block_px = 2048 if floats_per_pixel <= 2 else 1024 if floats_per_pixel <= 16 else 512
+        self.is_light = floats_per_pixel <= 2
+        self.block_px = 2048 if self.is_light else 1024 if floats_per_pixel <= 16 else 512
         # Stored with the weights, because an imported network brings its own input scale.
         self.register_buffer("grey_mean", torch.tensor(GREY_MEAN))
         self.register_buffer("grey_std", torch.tensor(GREY_STD))
-
-    @property
-    def is_light(self) -> bool:
-        """Like the default network, whose training step takes as long as preparing its batch."""
-        return self.block_px == 2048
 
     def encode(self, x: Tensor) -> list[Tensor]:
         """Each level's features, finest first."""

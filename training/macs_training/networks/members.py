@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from macs_core.box import round_up
+from macs_core.box import ceil_div, round_up
 from macs_core.grid import pad_to, resample
 from macs_core.models.manifest import Manifest
 from macs_core.types import Array, Bytes
@@ -77,7 +77,7 @@ class Member(nn.Module):
         ]
         height, width = np.min([image.shape for image in scaled], axis=0).clip(max=STATISTICS_PX)
         crops = torch.cat([as_batch(image[:height, :width]) for image in scaled])
-        for batch in crops.tensor_split(-(-len(crops) // STATISTICS_BATCH)):
+        for batch in crops.tensor_split(ceil_div(len(crops), STATISTICS_BATCH)):
             source.train()(batch)
         return Member(source.eval(), self.resampling)
 
