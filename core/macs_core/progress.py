@@ -17,6 +17,10 @@ LOG_SECONDS = 10.0
 class JsonLines(logging.Formatter):
     """One object a line, for a scheduler."""
 
+    def __init__(self, progress_seconds: float = LOG_SECONDS) -> None:
+        super().__init__()
+        self.progress_seconds = progress_seconds
+
     def format(self, record: logging.LogRecord) -> str:
         facts = {"event": record.levelname.lower(), **getattr(record, "facts", {})}
         return json.dumps(facts | {"message": record.getMessage()})
@@ -27,7 +31,9 @@ def progress(
     title: str, total: float, unit: str, done: float = 0, **about: str
 ) -> Iterator[Callable[[float], None]]:
     """Yield a function to call with each amount finished. A terminal gets a bar, a log lines."""
-    as_json = any(isinstance(handler.formatter, JsonLines) for handler in log.handlers)
+    formatters = (handler.formatter for handler in log.handlers)
+    as_json = next((each for each in formatters if isinstance(each, JsonLines)), None)
+    pause = as_json.progress_seconds if as_json else LOG_SECONDS
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO) and not as_json:
         from rich.console import Console
         from rich.progress import Progress
@@ -43,7 +49,7 @@ def progress(
         nonlocal done, shown
         done += amount
         now, last = time.monotonic(), as_json and math.isclose(done, total)
-        if (now - shown < LOG_SECONDS and not last) or done <= first or now == started:
+        if (now - shown < pause and not last) or done <= first or now == started:
             return
         shown, rate = now, (done - first) / (now - started)
         left = round(max(total - done, 0) / rate)

@@ -168,3 +168,11 @@ def _is_on_path(file: Path, folder: Path) -> bool:
 
 def _stages_of(out: Path) -> set[Path]:
     return set(out.parent.glob(f"{glob.escape(out.name)}.partial-" + "[0-9a-f]" * KEY_LENGTH))
+
+
+def stem_for(volume_name: str) -> str:
+    """To name an output after a volume, whose path may go on inside a file."""
+    source = Path(volume_name)
+    file = next((p for p in source.parents if p.is_file()), source)
+    stem = file.name.split(".")[0].strip("<>") or "volume"
+    return stem.encode(errors="replace").decode().replace("?", "_")  # The scores need UTF-8.

@@ -52,7 +52,9 @@ class _Lazy:
         return self._volume.read(self._volume.box).astype(self.dtype)
 
 
-def open_viewer(target: Target, layers: Sequence[VolumeLike], port: int, browser: bool) -> Any:
+def open_viewer(
+    target: Target, layers: Sequence[VolumeLike], port: int, browser: bool, host: str = "127.0.0.1"
+) -> Any:
     require(0 <= port < 65536, f"--port is {port}, but must be from 0 to 65535.")
     volume, size = target.volume, target.pixel_size_nm
     scales = [size, size, volume.spacing_nm[0] or size] if size else [1, 1, 1]
@@ -81,7 +83,7 @@ def open_viewer(target: Target, layers: Sequence[VolumeLike], port: int, browser
             )
             state.layers[_name(layer.name, state)] = _layer(layer, kind, space, volume)
     with explained(f"Cannot listen on port {port}"):
-        ng.set_server_bind_address("127.0.0.1", port)
+        ng.set_server_bind_address(host, port)
         viewer = ng.Viewer()
     viewer.set_state(state)
     _open.append(viewer)

@@ -42,10 +42,11 @@ class Prepared:
 class View:
     """Each section is surveyed when it is first read, together with those in the same chunks."""
 
-    def __init__(self, volume: Volume, survey: Survey) -> None:
+    def __init__(self, volume: Volume, survey: Survey, scattered: bool = False) -> None:
+        """A job whose reads are `scattered` has no use for a section's fellows."""
         self.volume, self.survey, self.resampling = volume, survey, survey.resampling
         self._sampled_whole = is_sampled_whole(volume, self.resampling)
-        self._depth = depth = min(volume.chunks[0], 256)
+        self._depth = depth = 1 if scattered else min(volume.chunks[0], 256)
 
         @cached(LRUCache(REMEMBERED_SECTIONS // depth), condition=threading.Condition())
         def group(index: int) -> list[Section]:
@@ -55,7 +56,7 @@ class View:
         self._group = group
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return View, (self.volume, self.survey)
+        return View, (self.volume, self.survey, self._depth == 1)
 
     def section(self, z: int) -> Section:
         return self._group(z // self._depth)[z % self._depth]

@@ -35,8 +35,8 @@ class Origin(BaseModel):
     pixel_size_nm: float | None
     resampling: float
     audit: bool = False
-    volume_shape: Triple | None = None
-    corner: Triple | None = None
+    volume_shape: Triple
+    corner: Triple
     """Where the patch lies, so that no model is measured on tissue that it has learnt from."""
 
     @property
@@ -59,17 +59,9 @@ class Correction:
     """The model's proposal, if the label was made by editing it. This is not stored."""
 
     @property
-    def box(self) -> Box | None:
-        corner, (height, width) = self.origin.corner, self.label.shape
-        return Box.at(corner, (1, height, width)) if corner else None
-
-    @property
-    def real(self) -> tuple[slice, ...]:
-        """The part of `grey` that lies in the volume. The rest is filled with a constant."""
-        if not (self.box and self.origin.volume_shape):
-            return np.s_[:, :]
-        around = self.box.grow(MARGIN_PX)
-        return (around & Box.of(self.origin.volume_shape)).within(around)[1:]
+    def box(self) -> Box:
+        height, width = self.label.shape
+        return Box.at(self.origin.corner, (1, height, width))
 
     @property
     def image(self) -> Bytes:
@@ -92,13 +84,16 @@ def save_learnt(model_folder: Path, corrections: Sequence[Correction]) -> None:
     write_record(folder / INDEX, Index(corrections=[c.origin for c in corrections]))
 
 
+def learnt_origins(model: Model) -> list[Origin]:
+    index = model.path / LEARNT / INDEX
+    return read_versioned(Index, index).corrections if index.is_file() else []
+
+
 def load_learnt(model: Model) -> list[Correction]:
-    if not (index := model.path / LEARNT / INDEX).is_file():
-        return []
-    corrections = []
-    for number, origin in enumerate(read_versioned(Index, index).corrections, 1):
-        with explained(f"The labels in {index.parent} are damaged. Copy the model again"):
-            grey, label = tifffile.imread(index.with_name(f"{number:04d}.tif"))
+    corrections, folder = [], model.path / LEARNT
+    for number, origin in enumerate(learnt_origins(model), 1):
+        with explained(f"The labels in {folder} are damaged. Copy the model again"):
+            grey, label = tifffile.imread(folder / f"{number:04d}.tif")
         corrections.append(
             Correction(origin, grey, label[MARGIN_PX:-MARGIN_PX, MARGIN_PX:-MARGIN_PX])
         )

@@ -27,10 +27,13 @@ RECORD = "run.json"
 QUEUE_COLUMNS = ("rank", "z", "y", "x", "height", "width", "score", "entropy", "variance", "volume")
 AUDIT_MARK = ".audit"
 """An empty file, by which audits are found among many runs without opening each."""
-Folder = Literal["patches", "context", "proposals", ".proposals", ".maps", "labels", "rejected"]
+Folder = Literal[
+    "patches", "context", "proposals", ".proposals", ".maps", "labels", "rejected", "edits"
+]
 """`.proposals` holds a second copy, by which work that was saved over a proposal is noticed.
-`.maps` holds the probabilities behind the proposals."""
-File = Literal["report.html", "review.html", "quality.html", ".reviewed.json"]
+`.maps` holds the probabilities behind the proposals, and `edits` the work done in `annotate`."""
+File = Literal["report.html", "review.html", "quality.html", ".reviewed.json", ".errors.json"]
+_UNSHOWN: dict[str, Any] = {"job": True, "patches": True, "volumes": {"__all__": {"sample"}}}
 MARGIN_PX = 64
 """How much of its surroundings is stored with each patch."""
 
@@ -63,7 +66,7 @@ class Run:
         return self.folder(kind) / f"{patch.stem}.tif"
 
     def make_folders(self) -> None:
-        for folder in map(self.folder, get_args(Folder)):
+        for folder in (self.folder(kind) for kind in get_args(Folder) if kind != "edits"):
             shutil.rmtree(folder, ignore_errors=True)  # Left by an attempt that was stopped.
             folder.mkdir()
 
@@ -93,7 +96,7 @@ class Run:
         return [patch for patch in self.queue if patch not in rejected]
 
     def summary(self) -> dict[str, Any]:
-        fields = json.loads(json.dumps(self.record.model_dump(exclude={"job", "patches"})))
+        fields = json.loads(json.dumps(self.record.model_dump(exclude=_UNSHOWN)))
         coverage = self.coverage and self.coverage.shares()
         return {"run": str(self.path), "patches": len(self.queue), "coverage": coverage, **fields}
 

@@ -19,10 +19,12 @@ from macs_core.labels.unpainted import is_edited_proposal
 from macs_core.labels.webknossos import open_download
 from macs_core.models.folder import Model
 from macs_core.runs.corrections import LEARNT, Correction, Origin, load_learnt
+from macs_core.runs.explicit import MEANING, read_explicit
 from macs_core.runs.folder import MARGIN_PX, Run, is_run
 from macs_core.runs.history import Round, followed, runs_beside, with_earlier_rounds
 from macs_core.runs.record import Patch, VolumeRecord
 from macs_core.runs.saved import original_proposal, saved_labels
+from macs_core.runs.starts import Start
 from macs_core.runs.whereabouts import find_model, find_volume, is_there, shows_patches
 from macs_core.types import MEMBRANE, NOT_JUDGED, Array, Bytes
 from macs_core.volumes import VolumeLike, open_volume
@@ -164,9 +166,17 @@ def _in_folder(result: Gathered, run: Run, kept: dict[Key, Correction]) -> list[
             known = kept.get((run.record.job, rank))
             if known and known.origin.digest == digest:  # What it meant was settled back then.
                 _put(result, known)
-            else:
-                source = f"{path.parent.name}/{path.name}"
-                found.append(_Found(run, patch, read_label_image(path), str(path), source, digest))
+                continue
+            source, label = f"{path.parent.name}/{path.name}", read_explicit(path)
+            values = read_label_image(path) if label is None else label
+            item = _Found(run, patch, values, str(path), source, digest)
+            if label is None or label.shape != patch.box.shape[1:]:
+                found.append(item)
+            elif (label != NOT_JUDGED).any():
+                start = Start.load(run, patch)
+                began_as = start.label == MEMBRANE if start else None
+                origin = _origin(item, MEANING, [])
+                _put(result, Correction(origin, run.context_grey(patch), label, began_as))
         except MacsError as error:
             result.problems.append(Problem(str(error)))
     return found
@@ -243,7 +253,6 @@ def _add(result: Gathered, found: list[_Found], source: Source) -> None:
         )
     readings = read_labels(saved, source)
     for item, grey, (_, evidence), reading in zip(found, greys, saved, readings, strict=True):
-        record = item.run.volume_of(item.patch)
         if reading.label is None:
             result.problems.append(
                 Problem(f"{item.name} {reading.problem}", evidence.grey, item.values)
@@ -254,23 +263,28 @@ def _add(result: Gathered, found: list[_Found], source: Source) -> None:
             if not (reading.notes or source.on_canvas):
                 result.notes.append(f"Nothing is painted in {item.name}, so it is left out.")
             continue
-        origin = Origin(
-            job=item.run.record.job,
-            rank=item.patch.rank,
-            run=item.run.path.name,
-            source=item.source,
-            digest=item.digest,
-            encoding=reading.encoding,
-            notes=reading.notes,
-            pixel_size_nm=record.pixel_size_nm,
-            resampling=record.resampling,
-            audit=item.run.record.settings.audit,
-            volume_shape=record.shape,
-            corner=item.patch.box.start,
-        )
+        origin = _origin(item, reading.encoding, reading.notes)
         proposal = evidence.proposal
         edited = proposal is not None and is_edited_proposal(reading.label == MEMBRANE, proposal)
         _put(result, Correction(origin, grey, reading.label, proposal if edited else None))
+
+
+def _origin(item: _Found, encoding: str, notes: list[str]) -> Origin:
+    record = item.run.volume_of(item.patch)
+    return Origin(
+        job=item.run.record.job,
+        rank=item.patch.rank,
+        run=item.run.path.name,
+        source=item.source,
+        digest=item.digest,
+        encoding=encoding,
+        notes=notes,
+        pixel_size_nm=record.pixel_size_nm,
+        resampling=record.resampling,
+        audit=item.run.record.settings.audit,
+        volume_shape=record.shape,
+        corner=item.patch.box.start,
+    )
 
 
 def _put(result: Gathered, new: Correction) -> None:

@@ -67,6 +67,8 @@ class VolumeRecord(BaseModel):
     identity: str = ""
     """A digest of the volume alone."""
     coverage: Coverage | None = None
+    sample: list[str] | None = None
+    """The tiles that were scored, each written like `roi`. None if all of that was."""
 
     @classmethod
     def of(cls, target: Target, survey: Survey) -> Self:
@@ -90,6 +92,10 @@ class VolumeRecord(BaseModel):
     @property
     def extent(self) -> Box:
         return Box.parse(self.roi, self.shape)
+
+    @property
+    def scored(self) -> list[Box]:
+        return [Box.parse(text, self.shape) for text in self.sample or [self.roi]]
 
     @property
     def spacing_nm(self) -> tuple[float, float, float]:

@@ -29,7 +29,7 @@ def open_workers(resources: Resources, can_use_gpus: bool = False) -> Iterator[W
 
 def run_task(task: Task[Any], grid: BlockGrid, workers: Workers, title: str, name: str) -> int:
     """Returns how many pixels were left to do. `name` is the volume's, for the progress lines."""
-    total, left = grid.region.size, sum(block.write.size for block in _remaining(task, grid))
+    total, left = grid.size, sum(block.write.size for block in _remaining(task, grid))
     if left < total:
         log.info("Continuing a stopped job at %.0f%%.", 100 - 100 * left / total)
     saved = time.monotonic()

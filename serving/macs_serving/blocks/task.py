@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -46,10 +46,20 @@ class BlockGrid:
     region: Box
     shape: Triple
     with_halo: Callable[[Box], Box]
+    parts: Sequence[Box] | None = None
+    """Only these parts of the region are done."""
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self._parts)
+
+    @property
+    def _parts(self) -> Sequence[Box]:
+        return [self.region] if self.parts is None else self.parts
 
     def __iter__(self) -> Iterator[Block]:
         position = 0
-        for box in self.region.split(self.shape):
+        for box in (box for part in self._parts for box in part.split(self.shape)):
             yield Block(box, self.with_halo(box), position)
             position += box.size
 

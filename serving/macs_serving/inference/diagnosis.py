@@ -3,13 +3,13 @@
 from importlib import import_module, metadata
 from typing import Any
 
+from macs_core.cache import cache_folder
 from macs_core.errors import MacsError, explained, needs_extra
 from macs_core.models.folder import Model
 from macs_core.models.graph import SCORING_OUTPUTS
 from macs_core.threads import gpu_count, usable_cores
 from macs_serving.inference.runtimes.catalogue import BACKENDS, Backend, Choice
 from macs_serving.inference.runtimes.engine import open_engine
-from macs_serving.inference.runtimes.tensorrt_build import cache_folder
 
 EXTRAS = {"train": "nncf", "cluster": "ray"}
 """Each with a package that it alone brings."""

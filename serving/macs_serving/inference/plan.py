@@ -5,7 +5,7 @@ A plan is settled once, before any block runs. All lengths are in the volume's o
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -32,12 +32,18 @@ class Plan:
     target: Target
     view: View
     model: Model
+    sample_px: int | None = None
+    """If only a sample is computed, about how large that is."""
 
     @classmethod
     def of(cls, target: Target, model: Model) -> Self:
         for note in target.volume.notes:
             log.info("%s: %s", target.volume.name, note)
         return cls(target, target.seen_by(model), model)
+
+    def for_sample(self, pixels: int) -> Self:
+        view = View(self.volume, self.view.survey, scattered=True)
+        return replace(self, view=view, sample_px=pixels)
 
     @property
     def volume(self) -> Volume:
@@ -71,7 +77,7 @@ class Plan:
     def block_shape(self, side_px: int, multiple_px: int) -> Triple:
         """As deep as the file's chunks, so that each is decoded once; and smaller if need be."""
         step = math.lcm(self.grid_px, multiple_px)
-        depth, *sizes = self.volume.chunks[0], *self.volume.shape[1:]
+        depth, sizes = 1 if self.sample_px else self.volume.chunks[0], self.volume.shape[1:]
         height = width = round_up(side_px, step)
 
         def section_bytes() -> int:
@@ -91,4 +97,5 @@ class Plan:
     def open_engine(self, outputs: Sequence[str], choice: Choice, threads: int) -> Engine:
         """One that has proved itself on this volume's tissue."""
         tissue = self.view.survey.windows
-        return open_engine(self.model, outputs, tissue, choice, threads, self.volume.box.size)
+        pixels = self.sample_px or self.volume.box.size
+        return open_engine(self.model, outputs, tissue, choice, threads, pixels)

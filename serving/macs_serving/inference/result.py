@@ -119,9 +119,8 @@ def _image_shape(plan: Plan, read: Box) -> tuple[int, int]:
 def usual_image_shapes(plan: Plan, block: Triple) -> list[tuple[int, int]]:
     """What the graph sees most in a long job. Neither a region nor a shard changes that."""
     manifest = plan.model.manifest
-    if (
-        manifest.tile_px or manifest.is_wide
-    ):  # A wide network gains little, and each shape takes memory.
+    # A wide network gains little, and each shape takes memory.
+    if manifest.tile_px or manifest.is_wide or plan.sample_px:
         return []
     depth, height, width = plan.volume.shape
     column, row = Box.of((1, height, 1)).split(block), Box.of((1, 1, width)).split(block)

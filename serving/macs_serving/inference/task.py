@@ -55,7 +55,7 @@ class Inference(Task[Outcome]):
 
     def settle(self, workers: Workers) -> None:
         """Replace each "auto" in `choice` by what works on the first worker to be ready."""
-        self.choice = workers.start(self, self.plan.target.extent.size)
+        self.choice = workers.start(self, self.plan.sample_px or self.plan.target.extent.size)
         log.info("Running %s with %s.", self.plan.model.manifest.name, self.choice)
 
     @property
@@ -68,13 +68,19 @@ class Inference(Task[Outcome]):
         return self.plan.block_shape(side_px, multiple_px)
 
     def run(
-        self, region: Box, stores: Sequence[tuple[Sink, Checkpoint]], workers: Workers, title: str
+        self,
+        region: Box,
+        stores: Sequence[tuple[Sink, Checkpoint]],
+        workers: Workers,
+        title: str,
+        parts: Sequence[Box] | None = None,
     ) -> tuple[Coverage, int]:
-        """Returns the counts for all of `region`, and how many of its pixels were left to do."""
+        """Returns the counts for `region` or its `parts`, and how many pixels were left to do."""
         self._stores, name = stores, self.plan.volume.name
         self._behind = min((c for _, c in stores), key=lambda c: c.counts[DONE_PX])
         self._shape = self._behind.shape
-        left = run_task(self, BlockGrid(region, self._shape, self.with_halo), workers, title, name)
+        grid = BlockGrid(region, self._shape, self.with_halo, parts)
+        left = run_task(self, grid, workers, title, name)
         coverage = Coverage(**{k: n for k, n in self._behind.counts.items() if k != DONE_PX})
         if coverage.total:
             log.info("%s: %s.", name, coverage)

@@ -12,11 +12,10 @@ from macs_core.labels.evidence import Evidence
 from macs_core.labels.overlap import confusion
 from macs_core.models.graph import Contestant, in_each_view
 from macs_core.runs.corrections import Correction, resampling_for
-from macs_core.runs.folder import MARGIN_PX
 from macs_core.threads import ordered_map, usable_cores
 from macs_core.types import MEMBRANE, NOT_JUDGED, Array, Bytes, Mask
-from macs_serving.segmentation.agglomeration import segment_image
 from macs_serving.segmentation.metrics import Contingency
+from macs_serving.segmentation.patches import segment_patch
 
 COLUMNS = ("cell_px", "splits", "merges", "hits", "marked")
 """Splits and merges are in bits × pixels. Dice is 2 hits / marked. So all add up over patches."""
@@ -39,25 +38,17 @@ def errors_of(contestant: Contestant, patches: Sequence[Correction]) -> Errors:
 
     def measure(patch: Correction) -> tuple[Array, Array, Array]:
         resampling = resampling_for(contestant.manifest, patch.origin)
-        found = []
+        box, shape, found = patch.box, patch.origin.volume_shape, []
         for coarse in in_each_view(contestant.predict, resample(patch.grey, resampling)):
-            membranes = resample(np.ascontiguousarray(coarse), 1 / resampling)
-            # What lies beyond the volume has no membranes, and would join the cells that reach it.
-            segments = np.zeros(membranes.shape, np.int64)
-            real = np.ascontiguousarray(membranes[patch.real])
-            segments[patch.real] = segment_image(real, scale=max(1, int(resampling)))
-            found.append((_inner(membranes, patch) > 127, _inner(segments, patch)))
+            context = resample(np.ascontiguousarray(coarse), 1 / resampling)
+            membranes, segments = segment_patch(context, box, shape, resampling)
+            found.append((membranes > 127, segments))
         labels = [patch.label] if patch.began_as is None else [patch.label, _as_label(patch)]
         rows = [np.mean([_row(*view, label, patch) for view in found], axis=0) for label in labels]
         return rows[0], rows[-1], found[0][1]
 
     labels, proposals, segments = zip(*ordered_map(measure, patches, usable_cores()), strict=True)
     return Errors(np.array(labels), np.array(proposals), segments)
-
-
-def _inner(context: Array, patch: Correction) -> Array:
-    height, width = patch.label.shape
-    return context[MARGIN_PX : MARGIN_PX + height, MARGIN_PX : MARGIN_PX + width]
 
 
 def _as_label(patch: Correction) -> Bytes:

@@ -24,10 +24,11 @@ def judge_round(
     """By the audits' labels, if there are any. If not, by the labels that were `held_out` until
     the network was `halfway`. Those are few, and were chosen for being hard, so they can show plain
     harm and nothing else."""
-    earlier = contestants(parent, Choice())
+    earlier, last = contestants(parent, Choice()), gathered.rounds[0]
+    home = next((run for run in gathered.rounds if run.record.settings.audit), last)
     if patches := unseen(gathered.audited, gathered.corrections, gathered.rounds):
-        return _by_audit(gathered, Quality.of([*earlier, tuned], patches))
-    harmed = held_out and Quality.of([earlier[-1], halfway], held_out).verdict == "harmed"
+        return _by_audit(gathered, Quality.of([*earlier, tuned], patches, home))
+    harmed = held_out and Quality.of([earlier[-1], halfway], held_out, home).verdict == "harmed"
     return _ruling("harmed" if harmed else "unmeasured")
 
 

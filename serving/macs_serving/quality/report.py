@@ -1,5 +1,6 @@
 """`evaluate RUN`: each round of a model's history on the same patches, and quality.html."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cachetools import cached
 from PIL import Image
 from scipy import ndimage
 
 from macs_core.defaults import AUTO
 from macs_core.errors import require
 from macs_core.models.folder import Model
-from macs_core.models.graph import PROBABILITY, Contestant, predict_image
+from macs_core.models.graph import PROBABILITY, Contestant, Runner, predict_image
 from macs_core.progress import log
 from macs_core.runs.corrections import Correction
 from macs_core.runs.folder import Run
@@ -21,13 +23,15 @@ from macs_core.runs.gathering import Gathered
 from macs_core.runs.history import Round, lineage
 from macs_core.staging import write_whole
 from macs_core.threads import usable_cores
-from macs_core.types import Array
+from macs_core.types import Array, Bytes
 from macs_serving.inference.runtimes.catalogue import Choice
 from macs_serving.inference.runtimes.engine import open_engine
 from macs_serving.outputs.pages import coloured, data_address, render, thinned
 from macs_serving.quality import intervals
 from macs_serving.quality.advice import ADVICE, verdict
-from macs_serving.quality.errors import COLUMNS, Errors, errors_of
+from macs_serving.quality.errors import COLUMNS, Errors
+from macs_serving.quality.ledger import Ledger
+from macs_serving.segmentation.patches import matched
 
 MAX_ROUNDS = 12
 """A longer history is shown by its first model and its latest ones."""
@@ -42,11 +46,16 @@ def contestants(model: Model, choice: Choice) -> list[Contestant]:
     if choice.device == choice.runtime == AUTO:
         choice = replace(choice, device="cpu")
     first, *later = lineage(model)
-    found = []
-    for each in first, *later[1 - MAX_ROUNDS :]:
-        runner = open_engine(each, [PROBABILITY], [], choice, usable_cores()).run
-        found.append(Contestant(each.manifest, partial(predict_image, runner, each.manifest, 1)))
-    return found
+
+    @cached({}, key=lambda each: each.path, condition=threading.Condition())
+    def runner(each: Model) -> Runner:
+        return open_engine(each, [PROBABILITY], [], choice, usable_cores()).run
+
+    def predict(each: Model, grey: Bytes) -> Bytes:
+        return predict_image(runner(each), each.manifest, 1, grey)
+
+    shown = first, *later[1 - MAX_ROUNDS :]
+    return [Contestant(each.manifest, partial(predict, each)) for each in shown]
 
 
 def unseen(
@@ -61,11 +70,7 @@ def unseen(
         around = volume.same_tissue(queued.box, run.record.settings.nearby)
         return any(
             other.origin.key == patch.origin.key
-            or (
-                other.origin.volume_shape == volume.shape
-                and other.box
-                and (other.box & around).size
-            )
+            or (other.origin.volume_shape == volume.shape and (other.box & around).size)
             for other in learnt
         )
 
@@ -84,8 +89,13 @@ class Quality:
     errors: Sequence[Errors]
 
     @classmethod
-    def of(cls, models: Sequence[Contestant], patches: Sequence[Correction]) -> "Quality":
-        return cls(patches, models, [errors_of(model, patches) for model in models])
+    def of(cls, models: Sequence[Contestant], patches: Sequence[Correction], run: Run) -> "Quality":
+        """`run` keeps the figures, so that a long history costs no more than a short one."""
+        ledger = Ledger(run)
+        errors = [ledger.recalled(model, patches) for model in models[:-2]]
+        errors += [ledger.noted(model, patches) for model in models[-2:]]  # For their pictures.
+        ledger.save()
+        return cls(patches, models, errors)
 
     @property
     def verdict(self) -> str | None:
@@ -155,14 +165,8 @@ def _figures(estimates: dict[str, intervals.Estimate]) -> dict[str, Any]:
 
 def _picture(patch: Correction, segments: Array | None) -> str:
     """Of the label's cells, or of segments in the colours of the cells that they match."""
-    ids = cells = ndimage.label(patch.label == 0)[0]
-    if segments is not None:
-        own = np.unique(segments, return_inverse=True)[1].reshape(cells.shape)
-        shared = np.zeros((own.max() + 1, cells.max() + 1))
-        np.add.at(shared, (own, cells), cells > 0)
-        best, numbers = shared.argmax(1), np.arange(len(shared))
-        mutual = (shared.argmax(0)[best] == numbers) & (best > 0)
-        ids = np.where(mutual, best, cells.max() + 1 + numbers)[own]
+    cells = ndimage.label(patch.label == 0)[0]
+    ids = cells if segments is None else matched(segments, cells)
     image: Image.Image = coloured(thinned(patch.image), thinned(ids))
     return data_address(image, "JPEG", quality=85)
 
@@ -170,9 +174,10 @@ def _picture(patch: Correction, segments: Array | None) -> str:
 def evaluate_run(gathered: Gathered, model: Model, choice: Choice) -> dict[str, Any]:
     run = gathered.rounds[0]
     own = [c for c in gathered.labelled if c.origin.job == run.record.job]
+    own = gathered.audited if run.record.settings.audit else own
     gathered.require_usable(own)
     learnt = [c for c in gathered.labelled if c.origin.key in gathered.learnt]
-    patches = unseen(own, learnt, [run])
+    patches = unseen(own, learnt, gathered.rounds)
     require(
         patches,
         f"{model.manifest.name} has learnt from all the labelled tissue of {run.path.name}, so "
@@ -180,5 +185,5 @@ def evaluate_run(gathered: Gathered, model: Model, choice: Choice) -> dict[str, 
     )
     if run.record.settings.strategy != "random":
         log.warning("These patches were not drawn at random, so they do not stand for the volume.")
-    quality = Quality.of(contestants(model, choice), patches)
+    quality = Quality.of(contestants(model, choice), patches, run)
     return {"run": str(run.path)} | quality.summary() | {"page": str(quality.write_page(run))}

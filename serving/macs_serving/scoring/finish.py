@@ -69,7 +69,7 @@ def finish_run(
         raise NoPatches(
             f"No patch of {settings.patch} px lies wholly in tissue"
             + (", outside the excluded runs' patches" if earlier or beside else "")
-            + ". Try a smaller --patch, or a larger --roi or --mask."
+            + ". Try a smaller --patch, or a larger --sample, --roi or --mask."
         )
     if len(run.queue) < settings.k:
         log.info("Only %d of %d patches fit in the tissue.", len(run.queue), settings.k)

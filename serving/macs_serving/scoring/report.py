@@ -69,8 +69,8 @@ def write_report(run: Run, grids: list[ScoreGrid], cards: dict[int, Card]) -> No
         maps=heat_maps,
         low=low,
         high=high,
-        profile=_profile(grids[0]) if len(grids) == 1 else [],
-        pixels=sum(grid.extent.size for grid in grids),
+        profile=_profile(grids[0]) if len(grids) == 1 and not grids[0].record.sample else [],
+        pixels=sum(box.size for grid in grids for box in grid.record.scored),
         gradient=",".join(f"rgb({r},{g},{b})" for r, g, b in HEAT),
     )
     run.file("report.html").write_bytes(page)
@@ -85,15 +85,18 @@ def _section_scores(grid: ScoreGrid, z: int) -> Array:
     """Averaged down, a band at a time, to at most `MAP_QUADRANTS` a side."""
     quadrants = grid.quadrants.section(z)
     step = ceil_div(max(quadrants.shape), MAP_QUADRANTS)
-    bands = []
-    for top in range(0, len(quadrants.y), 32 * step):
-        band = _tissue_scores(
-            grid, Box(quadrants.z, quadrants.y[top : top + 32 * step], quadrants.x)
-        )
-        band = np.pad(band, [(0, -n % step) for n in band.shape], constant_values=np.nan)
-        with np.errstate(invalid="ignore"):
-            bands.append(pool_sum(np.nan_to_num(band), step) / pool_sum(np.isfinite(band), step))
-    return np.concatenate(bands)
+    sums, counts = np.zeros((2, *(ceil_div(n, step) for n in quadrants.shape[1:])))
+    for part in (box.coarsen(grid.quadrant_px) for box in grid.record.scored if z in box.z):
+        for band in part.section(z).split((1, 32 * step, quadrants.x.stop)):
+            scores = _tissue_scores(grid, band)
+            _, y, x = band.within(quadrants)
+            padding = [(axis.start % step, -axis.stop % step) for axis in (y, x)]
+            scores = np.pad(scores, padding, constant_values=np.nan)
+            cells = tuple(slice(axis.start // step, ceil_div(axis.stop, step)) for axis in (y, x))
+            sums[cells] += pool_sum(np.nan_to_num(scores), step)
+            counts[cells] += pool_sum(np.isfinite(scores), step)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(sums / counts)
 
 
 def _profile(grid: ScoreGrid) -> list[tuple[int, float]]:

@@ -100,4 +100,5 @@ class Reselection:
             vouched or record.has_levels(view.survey.levels, exactly=bool(record.identity)),
             f"{volume.name} does not hold the data that was scored. Score it again.",
         )
-        return Plan(target, view, self._model)
+        plan = Plan(target, view, self._model)
+        return plan.for_sample(sum(box.size for box in record.scored)) if record.sample else plan

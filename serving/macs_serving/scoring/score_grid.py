@@ -134,7 +134,10 @@ class ScoreGrid:
 
     def corner_blocks(self) -> Iterator[Box]:
         y, x = (axis[:-1] or axis for axis in (self.quadrants.y, self.quadrants.x))
-        return Box(self.quadrants.z, y, x).split(file_shape(self.store))
+        corners, file = Box(self.quadrants.z, y, x), file_shape(self.store)
+        for part in self.record.scored:
+            if (some := part.coarsen(self.quadrant_px) & corners).size:
+                yield from some.split(file)
 
 
 def _two_by_two(values: Array) -> Array:

@@ -20,7 +20,7 @@ from macs_core.progress import log
 from macs_core.runs.folder import Run, is_run, open_run, scores_name
 from macs_core.runs.history import links_to, queue_key
 from macs_core.runs.record import ModelRecord, RunRecord, Settings, VolumeRecord
-from macs_core.staging import Stage, is_free, job_key
+from macs_core.staging import Stage, is_free, job_key, stem_for
 from macs_core.volumes import Volume, VolumeLike, open_volume
 from macs_serving.blocks.checkpoint import Checkpoint
 from macs_serving.blocks.shards import Shard
@@ -30,8 +30,10 @@ from macs_serving.inference.runtimes.catalogue import Choice
 from macs_serving.inference.task import Inference, open_workers_for
 from macs_serving.scoring.finish import finish_run
 from macs_serving.scoring.quadrants import reduce_to_quadrants
+from macs_serving.scoring.sample import sample_tiles
 from macs_serving.scoring.store import ScoreSink
 
+MAX_SAMPLE_MPX = 10_000
 SHARD_UNIT_PX = 2048
 """Shards of `score` divide a volume by this and not by blocks, whose size depends on the device."""
 
@@ -44,7 +46,9 @@ class Batch:
     failed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, sources: Sequence[VolumeLike], open_target: Callable[[Volume], Target]) -> Self:
+    def open(
+        cls, sources: Sequence[VolumeLike], open_target: Callable[[Volume], Target], sampled: bool
+    ) -> Self:
         batch, targets, errors = cls(), {}, {}
         for number, source in enumerate(sources, 1):
             try:
@@ -52,6 +56,8 @@ class Batch:
                     volume = open_volume(source)
                     if volume.name == "<array>" and len(sources) > 1:
                         volume = replace(volume, name=f"<array {number}>")
+                    if sampled:  # To list a store's chunks would take longer than the job.
+                        volume = replace(volume, identify_chunks=str)
                     _ = volume.identity  # This reads a store's first chunks, which may be damaged.
                     targets[volume.name] = open_target(volume)
             except BadVolume as error:
@@ -88,12 +94,20 @@ class Scoring:
     choice: Choice
     resources: Resources
     shard: Shard | None
+    sample_mpx: float | None
+
+    def __post_init__(self) -> None:
+        if self.sample_mpx is not None:
+            require(
+                0 < self.sample_mpx <= MAX_SAMPLE_MPX,
+                f"--sample must be above 0, and at most {MAX_SAMPLE_MPX:,} Mpx.",
+            )
+            require(not self.shard, "A sample is one short job. Give --sample or --shard.")
 
     def _key_of(self, target: Target) -> str:
         """Of what decides one volume's scores. All shards of a job have the same."""
-        return job_key(
-            target.key, self.model.identity, self.choice.on_any_gpu(), self.settings.patch
-        )
+        choice, patch = self.choice.on_any_gpu(), self.settings.patch
+        return job_key(target.key, self.model.identity, choice, patch, self.sample_mpx)
 
     @cached_property
     def scoring_key(self) -> str:
@@ -106,9 +120,7 @@ class Scoring:
     def default_out(self) -> Path:
         """VOLUME-run, or the next free number after it, unless one of them is this very job."""
         source, shard = Path(self.batch.targets[0].volume.name), self.shard
-        file = next((p for p in source.parents if p.is_file()), source)
-        stem = file.name.split(".")[0].strip("<>") or "volume"
-        stem = stem.encode(errors="replace").decode().replace("?", "_")  # The scores need UTF-8.
+        stem = stem_for(self.batch.targets[0].volume.name)
         stem += f"-shard-{shard.number}-of-{shard.count}" if shard else "-run"
         folder = source.parent if Path.cwd().is_relative_to(source) else Path()
         names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
@@ -156,6 +168,11 @@ class Scoring:
         with _faults_of_the_volume():
             plan = Plan.of(target, self.model)
         quadrant_px, side_px = self.settings.quadrant_px, self.resources.block_px
+        tiles = sample_tiles(plan, self.sample_mpx, quadrant_px) if self.sample_mpx else None
+        if tiles is not None:
+            with _faults_of_the_volume():
+                require(tiles, "No tile of the sample lies in the mask. Point --roi at it.")
+            plan = plan.for_sample(sum(tile.size for tile in tiles))
         reducer = partial(reduce_to_quadrants, quadrant_px=quadrant_px)
         (task := Inference(plan, SCORING_OUTPUTS, [reducer], self.choice)).settle(workers)
         unit = round_up(SHARD_UNIT_PX, math.lcm(plan.grid_px, quadrant_px))
@@ -169,7 +186,8 @@ class Scoring:
         checkpoint = Checkpoint.resume(stage.checkpoint, path, task.key, shape, not side_px)
         sink = ScoreSink(path, plan.volume.shape, quadrant_px, checkpoint.shape[0])
         began, record = time.monotonic(), VolumeRecord.of(target, plan.view.survey)
-        record.coverage, left = task.run(region, [(sink, checkpoint)], workers, "Scoring")
+        record.coverage, left = task.run(region, [(sink, checkpoint)], workers, "Scoring", tiles)
+        record.sample = None if tiles is None else list(map(str, tiles))
         record.scores, record.scoring = path.name, self._key_of(target)
         record.precision = task.choice.precision
         timings["scoring_s"] += time.monotonic() - began

@@ -214,7 +214,7 @@ def details_of(out: Path) -> Path:
 
 
 def _run(task: Task[Any], grid: BlockGrid, workers: Workers, title: str, target: Target) -> None:
-    workers.start(task, grid.region.size)
+    workers.start(task, grid.size)
     run_task(task, grid, workers, title, target.volume.name)
 
 

@@ -18,6 +18,7 @@ from onnx import numpy_helper
 
 import macs_deploy
 from helpers import predict, runner_of, score, scores_of
+from macs_core.cache import cache_folder
 from macs_core.models.folder import SELF_TEST, open_model
 from macs_core.models.graph import SCORING_OUTPUTS, disagreement, run_image
 from macs_core.models.manifest import SYMMETRIC_INT8
@@ -26,7 +27,7 @@ from macs_deploy import MacsError
 from macs_export import parity
 from macs_serving.inference.runtimes import engine, onnxruntime
 from macs_serving.inference.runtimes.subgraph import subgraph
-from macs_serving.inference.runtimes.tensorrt_build import build_engine, cache_folder, profiles
+from macs_serving.inference.runtimes.tensorrt_build import build_engine, profiles
 
 SYMBOLS = """createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL
 createNvOnnxParserRefitter_INTERNAL createNvOnnxParser_INTERNAL getBuilderPluginRegistry

@@ -5,7 +5,6 @@ Both report failure by returning None or False.
 """
 
 import hashlib
-import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from macs_core.box import round_up
+from macs_core.cache import cache_folder
 from macs_core.errors import MacsError, require
 from macs_core.models.graph import PIXELS
 from macs_core.models.manifest import Manifest
@@ -46,10 +44,6 @@ def profiles(manifest: Manifest) -> list[Profile]:
     )
     sides = (round_up(block >> n, manifest.stride_px) + margin for n in range(3))
     return [Profile((manifest.stride_px,) * 2, (side, side)) for side in sides]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("MACS_CACHE") or user_cache_path("macs-deploy"))
 
 
 @cache
