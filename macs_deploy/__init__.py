@@ -11,11 +11,13 @@ from macs_deploy.api.adaptation import adapt, distill, weigh
 from macs_deploy.api.models import evaluate, export, import_model, train
 from macs_deploy.api.rounds import finetune, queue, review, simulate
 from macs_deploy.api.volumes import predict, score, segment, select, view
+from macs_deploy.api.workspace import annotate
 
 __all__ = [
     "MacsError",
     "__version__",
     "adapt",
+    "annotate",
     "demo",
     "distill",
     "doctor",

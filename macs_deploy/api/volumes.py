@@ -28,6 +28,7 @@ def score(
     patch: int = PATCH_PX,
     strategy: str | None = None,
     audit: bool = False,
+    sample: float | None = None,
     exclude: RunLike | Sequence[RunLike] | None = None,
     nearby: int | None = None,
     seed: int = SEED,
@@ -49,6 +50,7 @@ def score(
     Without `out`, the run is named after the volume. A stopped job continues when called again.
     Of several volumes, one that cannot be scored is skipped and listed in `record.failed`.
     An `audit` queues random patches, which measure models and are never trained on.
+    A `sample` of so many megapixels is ranked in a time that does not grow with the volume.
     A `shard`, as "I/N", writes scores only; `select` makes the queue from all N runs.
     """
     from macs_core.models.folder import open_model
@@ -69,7 +71,10 @@ def score(
         shard=None if shard is None else Shard.parse(shard),
         model=open_model(model),
         earlier=history.with_earlier_rounds(as_list(exclude)),
-        batch=Batch.open(sources, lambda one: Target.open(one, roi, mask, pixel_size, membranes)),
+        sample_mpx=None if sample is None else float(sample),
+        batch=Batch.open(
+            sources, lambda one: Target.open(one, roi, mask, pixel_size, membranes), bool(sample)
+        ),
     )
     path = job.default_out() if out is None else Path(out)
     inputs = [each for target in job.batch.targets for each in target.inputs]

@@ -57,6 +57,16 @@ MovedVolume = option(str, "Where the run's volume is now, if it has moved.")
 Painted = option(list[str], "A painted label volume, or a WEBKNOSSOS download.")
 
 add(
+    api.annotate,
+    output.keep_annotating,
+    volume=Annotated[str, Argument(help="A volume, a run, or a project to continue.")],
+    out=option(Path, "The project folder.", "VOLUME-project, or the run itself"),
+    model=option(Path, "The model to begin with.", "the shipped model, or the run's"),
+    port=option(int, "Where to listen.", "the project's last port, or any free one"),
+    host=option(str, "0.0.0.0 opens it to the network, for those who have the address."),
+    patch=option(int, "A patch's side in pixels: a multiple of 32.", "256"),
+)
+add(
     api.score,
     output.show_run,
     volume=Annotated[
@@ -96,7 +106,6 @@ add(
     output.keep_serving,
     layers=Annotated[list[str], Argument(help="Maps, segments and run folders.")],
     port=option(int, "Where to listen, on this machine only.", "any free port"),
-    browser=option(bool, "Open the address in a browser."),
 )
 add(
     api.evaluate,
@@ -107,7 +116,7 @@ add(
 )
 add(api.info, output.show, path=Annotated[str, Argument(help="A volume, model or run.")])
 add(api.doctor, output.show_doctor)
-add(api.demo, output.show_run, out=option(Path, "The folder to write."))
+add(api.demo, output.show_demo, out=option(Path, "The folder to write."))
 
 add(api.adapt, output.show_model, ADAPTING, device=TrainDevice)
 add(api.weigh, output.show_model, ADAPTING)

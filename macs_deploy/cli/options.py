@@ -33,6 +33,7 @@ OPTIONS: dict[str, Any] = {
     "json": Annotated[
         bool, Option("--json", help="Print one JSON object, and JSON lines on stderr.")
     ],
+    "browser": option(bool, "Open the address in a browser."),
     "seed": option(int, "The same seed gives the same result."),
     "split": option(str, "Where to measure: train, val or test."),
     "k": Annotated[int, Option("-k", "--k", help="How many patches to queue.", show_default=_K)],
@@ -41,6 +42,7 @@ OPTIONS: dict[str, Any] = {
     "audit": Annotated[
         bool, Option("--audit", help="Random patches to measure models with, never trained on.")
     ],
+    "sample": option(float, "Rank this many megapixels, spread over the volume.", "all of it"),
     "exclude": option(list[Path], "An earlier run whose patches to keep out."),
     "nearby": option(int, "The same spot within this many sections is one patch.", "2, or 100 nm"),
     "encoding": option(

@@ -1,6 +1,8 @@
 """How commands print what the API returns."""
 
 import json
+import os
+import shlex
 import sys
 import threading
 from contextlib import suppress
@@ -18,8 +20,17 @@ def show_files(files: list[Path], as_json: bool) -> None:
 
 
 def keep_serving(viewer: Any, as_json: bool) -> None:
-    address = viewer.get_viewer_url()
-    show({"address": address}, as_json, f"Open {address}\nPress Ctrl-C to stop.")
+    _wait({"address": viewer.get_viewer_url()}, as_json, "Press Ctrl-C to stop.")
+
+
+def keep_annotating(workspace: Any, as_json: bool) -> None:
+    facts = {"address": workspace.address, "project": str(workspace.path)}
+    with workspace:
+        _wait(facts, as_json, f"All work is saved in {workspace.path}\nPress Ctrl-C to stop.")
+
+
+def _wait(facts: dict[str, str], as_json: bool, text: str) -> None:
+    show(facts, as_json, f"Open {facts['address']}\n{text}")
     sys.stdout.flush()
     with suppress(KeyboardInterrupt):
         threading.Event().wait()
@@ -43,6 +54,13 @@ def show_run(run: Any, as_json: bool) -> None:
     show(run.summary(), as_json, f"{done} in {run.path}\n{how}\n{then}")
     if record.failed:
         raise typer.Exit(PARTLY_FAILED)
+
+
+def show_demo(run: Any, as_json: bool) -> None:
+    show_run(run, as_json)
+    if not as_json:
+        command = shlex.join(["macs-deploy", "annotate", os.path.relpath(run.path)])
+        print(f"To correct its patches in a browser, run: {command}")
 
 
 def show_review(facts: dict[str, Any], as_json: bool) -> None:

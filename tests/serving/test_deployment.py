@@ -1,5 +1,6 @@
 """The Dockerfile and the example jobs, as far as they run without Docker, SLURM or Kubernetes."""
 
+import filecmp
 import json
 import os
 import re
@@ -48,6 +49,8 @@ def test_the_cpu_images_install_steps_give_a_working_score(stack_file, tmp_path)
     command = [f"opt/macs/bin/{entry}", "score", stack_file, "--out", "run", "--k=6", "--patch=128"]
     subprocess.run(command, check=True)
     assert len(open_run("run").queue) == 6
+    page = next(Path("opt/macs").glob("lib/*/site-packages/macs_deploy/workspace/page"))
+    assert not filecmp.dircmp(ROOT / "macs_deploy/workspace/page", page).left_only
     pins = (ROOT / "serving/constraints.txt").read_text().lower().splitlines()
     frozen = subprocess.check_output(["opt/macs/bin/pip", "freeze"], text=True)
     installed = frozen.lower().replace("_", "-").splitlines()
