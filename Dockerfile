@@ -1,4 +1,4 @@
-# docker build -t macs-deploy .                    for NVIDIA GPUs, with driver 580 or later
+# docker build -t macs-deploy .                    for NVIDIA GPUs from Turing on, with driver 580 or later
 # docker build -t macs-deploy:cpu --target cpu .   for any other machine
 
 FROM python:3.12.11-slim-bookworm AS cpu
@@ -12,7 +12,8 @@ WORKDIR /data
 ENTRYPOINT ["macs-deploy"]
 CMD ["--help"]
 
-FROM nvidia/cuda:13.4.1-runtime-ubuntu24.04 AS gpu
+# The image refuses a driver that is older than its CUDA, and 13.0 is the last that suits driver 580.
+FROM nvidia/cuda:13.0.2-runtime-ubuntu24.04 AS gpu
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends "python3-venv=3.12.*" \
     && rm -rf /var/lib/apt/lists/*

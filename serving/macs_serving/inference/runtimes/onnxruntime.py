@@ -27,12 +27,12 @@ class Runner:
         if device != "cpu":
             provider = "CUDAExecutionProvider"
             settings = {"device_id": str(gpu_index(device)), "use_tf32": "0"}
-            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
             with redirect_stdout(sys.stderr):  # It prints its failures.
                 ort.preload_dlls()
         graph, providers = subgraph(request.graph, request.outputs), [(provider, settings)]
         with explained(f"Cannot run {request.choice}"):
             self._session = ort.InferenceSession(graph, options, providers, enable_fallback=0)
+        # Single nodes may still run on the CPU, as the shape arithmetic of an imported graph does.
         require(self._session.get_providers()[0] == provider, f"{provider} is not available.")
 
     def __call__(self, inputs: Tensors) -> Tensors:

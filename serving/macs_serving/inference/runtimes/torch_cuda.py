@@ -4,7 +4,8 @@ It is not compiled. The host is the limit already, and `torch.compile` starts sl
 PyTorch 2.11, fails on this module when its height and width are free.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -62,21 +63,25 @@ class _Program:
         self._known: dict[object, Layouts] = {}
 
     def _forward(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        # TF32 would round the float32 head.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return dict(self._module.forward(**{name: tensors[name] for name in self._inputs}))
+
+    @contextmanager
+    def _making_room(self) -> Iterator[None]:
+        """If the memory runs out, smaller blocks come next and need what the graphs hold. No graph
+        may be freed during a capture, so this must enclose the whole of one."""
         try:
-            # TF32 would round the float32 head.
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                outputs: dict[str, Tensor] = self._module.forward(
-                    **{n: tensors[n] for n in self._inputs}
-                )
+            with torch.cuda.stream(self._stream):
+                yield
         except torch.OutOfMemoryError:
-            self._graphs.clear()  # Smaller blocks come next, and will need this memory.
+            self._graphs.clear()
             raise
-        return outputs
 
     def reshape(self, inputs: Layouts) -> Layouts:
         self._inputs, key = inputs, tuple(inputs.items())
         if key not in self._known:
-            with torch.cuda.stream(self._stream):
+            with self._making_room():
                 blanks = {name: torch.tensor(np.zeros(*layout)) for name, layout in inputs.items()}
                 outputs = self._forward({name: t.to(self._device) for name, t in blanks.items()})
             self._known[key] = {
@@ -95,9 +100,12 @@ class _Program:
         return torch.as_tensor(memory, device=self._device)
 
     def enqueue(self) -> None:
-        with torch.cuda.stream(self._stream):
-            for name, value in self._forward(self._tensors).items():
-                self._tensors[name].copy_(value)
+        with self._making_room():
+            self._compute()
+
+    def _compute(self) -> None:
+        for name, value in self._forward(self._tensors).items():
+            self._tensors[name].copy_(value)
 
     def capture(self) -> Callable[[], None]:
         """Each graph is kept, since a section's blocks come round in the same few shapes."""
@@ -107,10 +115,10 @@ class _Program:
             torch.cuda.empty_cache()  # A graph cannot use what is cached, nor free it once begun.
             # PyTorch's own capture, because its allocator has to set the graph's memory aside.
             graph, pool = torch.cuda.CUDAGraph(), next((g.pool() for g in graphs.values()), None)
-            with torch.cuda.stream(self._stream):
+            with self._making_room():
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    self.enqueue()
+                    self._compute()
                 finally:
                     graph.capture_end()
             graphs[key] = graph
