@@ -18,10 +18,10 @@ HARDEST = "snemi3d"
 PAPER, LONG = "unet-64", "compact-24-long"
 COMPARED = {
     PAPER: {"arch": "unet", "steps": 5000},
-    "compact-24": {},
-    LONG: {"steps": 30000, "batch": 32},
+    "slim-16": {},
+    LONG: {"arch": "compact", "steps": 30000, "batch": 32},
 }
-FORMS = [("compact", 16), ("compact", 32)]
+FORMS = [("compact", 24), ("slim", 24)]
 OTHERS = {f"{a}-{w}": {"arch": a, "width": w} for a, w in FORMS}
 NETWORKS = COMPARED | OTHERS
 
@@ -75,7 +75,7 @@ def draw(work) -> None:
     titles = "Dice (higher is better)", "VI (lower is better)"
     for metric, (axes, title) in enumerate(zip(figure.subplots(1, 2), titles, strict=True)):
         for name, x in rates.items():
-            y, default = accuracy(work, name, HARDEST)[metric], name.startswith("compact-24")
+            y, default = accuracy(work, name, HARDEST)[metric], name == "slim-16"
             axes.plot(x, y, "o", color="#3b7dbf" if default else "#7d8891")
             place = {"xytext": (-6, 0), "textcoords": "offset points", "ha": "right"}
             if name == PAPER:

@@ -22,7 +22,7 @@ from mixed import volume_of
 OWN_SOURCES = ("isbi2012", "vnc")
 """These two may not be shipped, so they are trained here. The other three sources are shipped."""
 SOURCE_STEPS = 4000
-STUDENTS = {"compact": None, "unet": 8, "resunet": None, "deeplab": None}
+STUDENTS = {"slim": None, "compact": None, "unet": 8, "resunet": None, "deeplab": None}
 SHORT_STEPS = 400
 
 

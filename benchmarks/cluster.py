@@ -28,12 +28,11 @@ def feeding(volume) -> None:
     """The runner copies its pixels, as a GPU lane does into pinned memory, and answers at once."""
     plan = Plan.of(Target.open(volume), open_model())
     real = plan.open_engine(SCORING_OUTPUTS, Choice(), 1)
-    outputs = infer(plan, real.run, Box.of(GPU_BLOCK))[0].outputs
-    answer = {name: values.reshape(1, -1, *values.shape[-2:]) for name, values in outputs.items()}
+    answer = infer(plan, real.run, Box.of(GPU_BLOCK))[0].outputs
     staging = np.empty((1, *GPU_BLOCK), np.uint8)
     header("One core, without inference", "Mpx/s")
     jobs = {
-        "Read, test for tissue, normalise, stage": [],
+        "Read, test for tissue, stage": [],
         "The same, and reduce to quadrants": [lambda result: reduce_to_quadrants(result, 128)],
     }
     for name, reducers in jobs.items():

@@ -65,7 +65,11 @@ def real_sections(count: int, side: int = 4096):
         return np.rot90(images[rng.integers(len(images))], rng.integers(4))[:: rng.choice([1, -1])]
 
     for _ in range(count):
-        yield np.block([[piece() for _ in range(across)] for _ in range(across)])[:side, :side]
+        if across == 1:
+            top, left = rng.integers(1024 - side + 1, size=2)
+            yield piece()[top : top + side, left : left + side]
+        else:
+            yield np.block([[piece() for _ in range(across)] for _ in range(across)])[:side, :side]
 
 
 def write_stack(path: Path, sections, count: int, side: int = 4096) -> None:
@@ -79,6 +83,17 @@ def write_stack(path: Path, sections, count: int, side: int = 4096) -> None:
 
         list(ordered_map(write, enumerate(sections), usable_cores()))
         os.fsync(file.fileno())  # Or the kernel writes it out while a job is being timed.
+
+
+def linked_sections(folder: Path, images, count: int) -> Path:
+    """Many names for a few files, which so take no room and stay in the page cache."""
+    folder.mkdir()
+    for z in range(count):
+        if z < len(images):
+            tifffile.imwrite(folder / f"{z:05d}.tif", images[z])
+        else:
+            os.link(folder / f"{z % len(images):05d}.tif", folder / f"{z:05d}.tif")
+    return folder
 
 
 def write_dataset(folder: Path, images, masks) -> None:

@@ -11,6 +11,7 @@ import macs_deploy
 from adaptation import sources, student
 from baselines import dropout_score, laplace_score, published_rounds, random_score
 from common import PIXEL_NM, domain, hardware, header, remembered, row, work_folder
+from macs_core.defaults import ARCH
 from macs_core.labels.datasets import load_dataset
 from macs_training.adaptation.charts import draw_curves
 from macs_training.networks import build
@@ -37,7 +38,7 @@ def curve(work, target, method):
         score = dropout_score(network)
     else:
         torch.manual_seed(0)
-        network, score = build("compact"), random_score
+        network, score = build(ARCH), random_score
     return published_rounds(network, score, train, test, totals, 256, 0)
 
 

@@ -1,7 +1,7 @@
-"""On a GPU machine, with generated data: each runtime's parity and speed, beside PyTorch's.
+"""On a GPU machine, with generated data: the GPU's tests, and each runtime's parity and speed.
 
-Whatever would run past the time limit is stopped, and its row says so. The volume goes to the
-temporary folder, and should fit in memory.
+It prints the tables for docs/benchmarks.md. A runtime that is not installed gets a row that says
+so, and so does whatever would run past the time limit. The large volume is links to a few files.
 """
 
 import argparse
@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from scipy.stats import spearmanr
 
-from common import hardware, header, row, timed, write_stack
+from common import hardware, header, linked_sections, row, timed, write_stack
 from loops import training_rates
+from macs_core.defaults import ARCH
 from macs_core.phantom import phantom
 from macs_core.runs.folder import open_run
 from macs_serving.inference.runtimes.catalogue import BACKENDS
@@ -28,9 +29,20 @@ from peers import peer_seconds
 from published import published_rate
 
 LONGEST_S = 120
-PEER_SECTIONS = 200
+RESERVED_S = 100
+"""For the parts after scoring."""
+PEER_SECTIONS = 100
 MEDIUM_SECTIONS = 240
-PEERS = {"autocast": "PyTorch, autocast", "eager": "PyTorch, eager", "monai-tuned": "MONAI, tuned"}
+TESTS = ("tests/serving/inference/test_runtimes.py", "tests/training/test_training.py")
+PEERS = {
+    "monai-autocast": "MONAI, autocast",
+    "autocast": "PyTorch, autocast",
+    "monai-tuned": "MONAI, compiled",
+}
+
+
+def last_line(error) -> str:
+    return str(error).strip().splitlines()[-1][-150:]
 
 
 def scores_of(run):
@@ -42,9 +54,24 @@ def write_volume(path, mosaics, sections):
     return path
 
 
+def tests(seconds_left) -> bool:
+    line = [sys.executable, "-m", "pytest", "-q", "-k", "(cuda or gpu_is_full or replayed)", *TESTS]
+    root = Path(__file__).parents[1]
+    try:
+        done = subprocess.run(
+            line, cwd=root, capture_output=True, text=True, timeout=seconds_left()
+        )
+    except subprocess.TimeoutExpired:
+        print("\nThe tests ran out of time.")
+        return False
+    print("\nTests:", done.stdout if done.returncode else done.stdout.splitlines()[-1])
+    return not done.returncode
+
+
 def scoring(folder, mosaics, sections, seconds_left) -> None:
     small, mpx = write_volume(folder / "small.tif", mosaics, 2), sections * 4096**2 / 1e6
-    large = write_volume(folder / "large.tif", mosaics, sections)
+    large = linked_sections(folder / "large", mosaics, sections)
+    stack = write_volume(folder / "peers.tif", mosaics, PEER_SECTIONS)
     baseline = published_rate(mosaics[0], sample=100, device="cuda")
     timed("score", small, "--out", folder / "exact", "--runtime=openvino", "--precision=float32")
     exact = scores_of(folder / "exact")
@@ -61,7 +88,7 @@ def scoring(folder, mosaics, sections, seconds_left) -> None:
         return spent, f"{alone:,.0f}", f"{first:.1f}", parity
 
     def peer(name):
-        job = name, large, "general", sections, PEER_SECTIONS, "--device=cuda", "--window=4096"
+        job = name, stack, "general", sections, PEER_SECTIONS, "--device=cuda", "--window=4096"
         return peer_seconds(*job, limit_s=seconds_left()), "", "", ""
 
     def with_precisions(which):
@@ -85,7 +112,7 @@ def scoring(folder, mosaics, sections, seconds_left) -> None:
         try:
             spent, *more = job()
         except (RuntimeError, subprocess.SubprocessError) as error:
-            row(title, "not run", "", "", "", str(error).strip().splitlines()[-1][-150:])
+            row(title, "not run", "", "", "", last_line(error))
         else:
             row(title, f"{mpx / spent:,.0f}", f"{mpx / spent / baseline:,.0f}", *more)
 
@@ -94,14 +121,18 @@ def commands(folder, mosaics, seconds_left) -> None:
     volume = write_volume(folder / "medium.tif", mosaics, MEDIUM_SECTIONS)
     header(f"With the defaults, on {MEDIUM_SECTIONS * 4096**2 / 1e6:,.0f} Mpx", "s")
     for name, out in {"score": "run", "predict": "map.zarr", "adapt": "model"}.items():
-        spent, _ = timed(name, volume, "--out", folder / out, limit_s=seconds_left())
-        row(f"`{name}`", f"{spent:.1f}")
+        try:
+            spent, _ = timed(name, volume, "--out", folder / out, limit_s=seconds_left())
+        except RuntimeError as error:
+            row(f"`{name}`", f"not run: {last_line(error)}")
+        else:
+            row(f"`{name}`", f"{spent:.1f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["training", "scoring", "commands"])
-    parser.add_argument("--sections", type=int, default=3000, help="of 4096²; 3000 are 50 Gpx")
+    parser.add_argument("parts", nargs="*", default=["tests", "scoring", "training", "commands"])
+    parser.add_argument("--sections", type=int, default=6000, help="of 4096²; 6000 are 100 Gpx")
     parser.add_argument("--limit", type=float, default=460, help="seconds in all")
     a = parser.parse_args()
     deadline = time.monotonic() + a.limit
@@ -109,21 +140,22 @@ def main() -> None:
         sys.exit("PyTorch sees no GPU.")
     print(hardware())
     pieces, ids = phantom((4, 1024, 1024))
-    if "training" in a.parts:
-        labels = (ids == 0) * np.uint8(255)
-        pool = Pool(list(map(Example.labelled, pieces, labels)))
-        training_rates([pool], "cuda", {"compact": 1500, "unet": 500})
     mosaics = [np.tile(piece, (4, 4)) for piece in pieces]
 
-    def seconds_left():
-        return min(max(deadline - time.monotonic(), 0), LONGEST_S)
+    def seconds_left(reserved=0):
+        return min(max(deadline - reserved - time.monotonic(), 0), LONGEST_S)
 
     with tempfile.TemporaryDirectory() as name:
         os.environ["MACS_CACHE"] = name
+        passed = "tests" not in a.parts or tests(seconds_left)
         if "scoring" in a.parts:
-            scoring(Path(name), mosaics, a.sections, seconds_left)
+            scoring(Path(name), mosaics, a.sections, lambda: seconds_left(RESERVED_S))
+        if "training" in a.parts:
+            pool = Pool(list(map(Example.labelled, pieces, (ids == 0) * np.uint8(255))))
+            training_rates([pool], "cuda", {ARCH: 1000, "unet": 300})
         if "commands" in a.parts:
             commands(Path(name), mosaics, seconds_left)
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The rate of the training loop, beside a plain one with the same crops, augmentation and loss."""
+"""The rate of the training loop, beside a plain one with the same crops, loss and optimiser."""
 
 import torch
 
@@ -8,18 +8,20 @@ from macs_training.data.crops import Batches
 from macs_training.fit import fit
 from macs_training.losses import segmentation_loss
 from macs_training.networks import build
+from macs_training.optimiser import Optimiser
 from macs_training.recipe import Recipe
 
 
 def eager(network, pools, recipe, device) -> None:
-    optimiser = torch.optim.AdamW(network.to(device).parameters())
+    optimiser = Optimiser(network.to(device), 0.02)
+    optimiser.rate.fill_(recipe.learning_rate)
     batches, generator = Batches(pools, recipe.batch, recipe.crop_px, 0), torch.Generator(device)
     loaders = 0 if device.type == "cpu" else 8
     for batch in torch.utils.data.DataLoader(
         batches, None, sampler=range(recipe.steps), num_workers=loaders, pin_memory=loaders > 0
     ):
         grey, target, judged = batch.to(device, non_blocking=True).float().split(1, dim=1)
-        optimiser.zero_grad()
+        network.zero_grad()
         logits = network(augment(grey, recipe.augmentation, generator))
         segmentation_loss(logits, target / 255, judged / 255).backward()
         optimiser.step()

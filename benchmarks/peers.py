@@ -20,7 +20,7 @@ from macs_core.types import GREY_MEAN, GREY_STD
 from macs_training.networks.laplace import LaplaceHead
 from macs_training.networks.weights import load_weights
 
-PEERS = ("eager", "autocast", "monai", "monai-tuned")
+PEERS = ("eager", "autocast", "monai", "monai-autocast", "monai-tuned")
 
 
 class Scorer(torch.nn.Module):
@@ -55,7 +55,8 @@ def open_peer(name, model, device, window):
     if name == "monai":
         return lambda grey: SlidingWindowInferer(256)(grey, scorer)
     torch._inductor.config.freezing = True
-    fast = torch.compile(scorer.to(memory_format=torch.channels_last))
+    scorer.to(memory_format=torch.channels_last)
+    fast = torch.compile(scorer) if name == "monai-tuned" else scorer
     half = device == "cuda" or torch.cpu._is_avx512_bf16_supported()  # Emulated, it is slower.
     # No overlap, in the peer's favour: its windows' edges see no neighbours.
     inferer = SlidingWindowInferer(window, overlap=0)

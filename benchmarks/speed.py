@@ -13,6 +13,7 @@ from accuracy import PAPER, briefly_trained
 from commands import every_command
 from common import data, domain, hardware, header, real_sections, row, seconds, timed, write_stack
 from loops import training_rates
+from macs_core.defaults import ARCH
 from macs_core.labels.datasets import load_dataset
 from macs_core.models.folder import open_model
 from macs_core.models.graph import PIXELS, SCORING_OUTPUTS
@@ -33,7 +34,7 @@ def bare_rate(section, choice) -> float:
     """Of the fused graph alone, on a block with no halo."""
     threads, block = usable_cores(), np.ascontiguousarray(section[None, None, :2048, :2048])
     engine = open_engine(open_model(), SCORING_OUTPUTS, [], choice, threads)
-    engine.expect([block.shape[2:]])
+    engine.expect([block.shape[1:]])
     for blocks in (2 * threads, 24 * threads):  # The first pass warms up.
         spent = seconds(list, ordered_map(engine.run, [{PIXELS: block}] * blocks, threads))
     return blocks * block.size / 1e6 / spent
@@ -109,20 +110,22 @@ def paper_unet(folder, large, sections, model) -> None:
     row(f"score, in {record.precision}", f"{mpx / spent:.3g}", f"{peer / spent:.2f}", f"{peak:.0f}")
 
 
-def section_sizes(folder) -> None:
-    header("Sections", "Mpx/s", "Peak MB")
-    for side in 256, 512, 1024, 3000, 10000:
-        count, volume = round(5e8 / side**2), folder / f"{side}.tif"
+def section_sizes(folder, pixels) -> None:
+    rates = {}
+    header("Sections", "Mpx/s", "Share of 4096²", "Peak MB")
+    for side in 4096, 256, 512, 1024, 3000, 5000, 10000:
+        count, volume = round(pixels / side**2), folder / f"{side}.tif"
         write_stack(volume, real_sections(count, side), count, side)
         spent, peak = timed("score", volume, "--out", folder / f"run-{side}")
-        row(f"{count:,} of {side:,}²", f"{count * side**2 / 1e6 / spent:.1f}", f"{peak:.0f}")
+        rates[side] = rate = count * side**2 / 1e6 / spent
+        row(f"{count:,} of {side:,}²", f"{rate:.1f}", f"{rate / rates[4096]:.0%}", f"{peak:.0f}")
         volume.unlink()
 
 
 def training() -> None:
     sections = load_dataset(domain("vnc"), "train").sections
     pool = Pool([Example.labelled(s.grey, s.label) for s in sections])
-    training_rates([pool], "cpu", {"compact": 400})
+    training_rates([pool], "cpu", {ARCH: 600})
 
 
 def main() -> None:
@@ -137,7 +140,7 @@ def main() -> None:
         write_stack(large := folder / "large.tif", real_sections(a.sections), a.sections)
         parts = {
             "headline": lambda: headline(folder, large, a.sections),
-            "sizes": lambda: section_sizes(folder),
+            "sizes": lambda: section_sizes(folder, a.sections * 4096**2),
             "unet": lambda: paper_unet(folder, large, a.sections, a.unet),
             "commands": lambda: every_command(folder, data() / "files/isbi-stack.tif", large),
             "training": training,

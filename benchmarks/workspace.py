@@ -11,11 +11,10 @@ from unittest.mock import patch as patched
 
 import numpy as np
 import tensorstore as ts
-import tifffile
 from playwright.sync_api import sync_playwright
 
 import macs_deploy
-from common import PIXEL_NM, data, domain, hardware, header, real_sections, row
+from common import PIXEL_NM, data, domain, hardware, header, linked_sections, real_sections, row
 from macs_deploy.workspace.coach import Coach
 from mixed import read
 from scripted import mistakes, stroke_for
@@ -40,18 +39,8 @@ STOPWATCH = """() => {
 }"""
 
 
-def linked_sections(folder: Path) -> Path:
-    """100 Gpx, as 1,000 names for four files. So they are in the page cache, as no real one is."""
-    folder.mkdir()
-    for z, section in enumerate(real_sections(4, 10_000)):
-        tifffile.imwrite(folder / f"{z:04d}.tif", section)
-    for z in range(4, 1000):
-        os.link(folder / f"{z % 4:04d}.tif", folder / f"{z:04d}.tif")
-    return folder
-
-
 def linked_zarr(folder: Path) -> Path:
-    """The same in compressed chunks of 64³, of which 256 are real."""
+    """100 Gpx in compressed chunks of 64³, of which 256 are real."""
     spec = {"driver": "zarr", "kvstore": f"file://{folder}", "metadata": {"chunks": [64] * 3}}
     store = ts.open(spec, create=True, dtype="uint8", shape=(960, 10240, 10240)).result()
     store[:64, :1024, :1024] = np.resize(read("vnc", "train")[0], (64, 1024, 1024))
@@ -77,7 +66,9 @@ def work_a_little(person, patches):
 def speed(browser, folder: Path) -> None:
     volumes = {
         "isbi-stack.tif": lambda: data() / "files/isbi-stack.tif",
-        "100 Gpx of TIFF sections": lambda: linked_sections(folder / "sections"),
+        "100 Gpx of TIFF sections": lambda: linked_sections(
+            folder / "sections", list(real_sections(4, 10_000)), 1000
+        ),
         "100 Gpx of Zarr": lambda: linked_zarr(folder / "chunks.zarr"),
     }
     times = "Edit, ms", "Next patch, ms", "Edit while learning", "Next patch while learning"

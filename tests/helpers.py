@@ -14,6 +14,7 @@ from PIL import Image
 
 import macs_deploy
 from macs_core.models.folder import open_model
+from macs_core.models.graph import GAIN, OFFSET
 from macs_serving.inference.runtimes.catalogue import Choice
 from macs_serving.scoring.store import open_scores
 
@@ -126,4 +127,5 @@ def runner_of(runtime, graph, outputs):
     request = SimpleNamespace(
         model=open_model(), graph=graph, outputs=outputs, choice=choice, threads=1
     )
-    return runtime.Runner(request)
+    runner, ones = runtime.Runner(request), np.ones((1, 1, 1, 1), "f4")
+    return lambda inputs: runner({GAIN: ones, OFFSET: 0 * ones} | inputs)

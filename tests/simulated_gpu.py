@@ -160,7 +160,7 @@ def simulated_tensorrt(driver):
 
     class IOptimizationProfile:
         def set_shape(self, input, min, opt, max):
-            self._range = min, max
+            self._ranges = getattr(self, "_ranges", {}) | {input: (min, max)}
 
     class ITimingCache:
         def __init__(self, data):
@@ -174,7 +174,7 @@ def simulated_tensorrt(driver):
             pass
 
         def add_optimization_profile(self, profile):
-            self._range = profile._range
+            self._ranges = profile._ranges
 
         def create_timing_cache(self, serialized_timing_cache):
             return ITimingCache(serialized_timing_cache)
@@ -197,22 +197,27 @@ def simulated_tensorrt(driver):
             return IOptimizationProfile()
 
         def build_serialized_network(self, network, config):
+            inputs = onnx.load_from_string(network.graph).graph.input
+            assert config._ranges.keys() == {value.name for value in inputs}
             state.builds.append(config._timings._data)
             config._timings._data += b"timed"
             return memoryview(
-                json.dumps([trt.__version__, *config._range]).encode() + b"\n" + network.graph
+                json.dumps([trt.__version__, config._ranges]).encode() + b"\n" + network.graph
             )
 
     class IExecutionContext:
         def __init__(self, engine):
             self._engine, self._addresses, self._shapes = engine, {}, None
+            self._given = {}
 
         def set_input_shape(self, name, shape):
-            smallest, largest = self._engine._range
+            smallest, largest = self._engine._ranges[name]
             if not all(a <= n <= b for a, n, b in zip(smallest, shape, largest, strict=True)):
                 return False
-            outputs = self._engine._run(np.zeros(shape, np.uint8))
-            self._shapes = {name: shape} | {n: value.shape for n, value in outputs.items()}
+            self._given[name] = np.zeros(shape, nptype(self._engine._types[name]))
+            if self._given.keys() == self._engine._ranges.keys():
+                tensors = self._given | self._engine._run(self._given)
+                self._shapes = {n: value.shape for n, value in tensors.items()}
             self._has_run = False
             return True
 
@@ -235,25 +240,28 @@ def simulated_tensorrt(driver):
 
             def run():
                 assert self._shapes is shapes, "A graph was replayed after its context changed."
-                for name, value in self._engine._run(tensor("pixels", np.uint8)).items():
+                inputs = {name: tensor(name, value.dtype) for name, value in self._given.items()}
+                for name, value in self._engine._run(inputs).items():
                     tensor(name, value.dtype)[:] = value
 
             driver.submit(stream_handle, run)
             return True
 
     class ICudaEngine:
-        def __init__(self, smallest, largest, graph):
-            self._range, options = (smallest, largest), ort.SessionOptions()
+        def __init__(self, ranges, graph):
+            self._ranges, options = ranges, ort.SessionOptions()
             options.intra_op_num_threads = 1
             self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
-            outputs = onnx.load_from_string(graph).graph.output
-            self._types = {output.name: output.type.tensor_type.elem_type for output in outputs}
+            ports = [*(parsed := onnx.load_from_string(graph).graph).input, *parsed.output]
+            self._types = {port.name: port.type.tensor_type.elem_type for port in ports}
+            self._outputs = [port.name for port in parsed.output]
 
-        def _run(self, pixels):
-            return dict(zip(self._types, self._session.run(None, {"pixels": pixels}), strict=True))
+        def _run(self, inputs):
+            return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))
 
         def create_execution_context(self):
-            return IExecutionContext(self) if max(self._range[1]) <= state.largest_side else None
+            fits = max(self._ranges["pixels"][1]) <= state.largest_side
+            return IExecutionContext(self) if fits else None
 
         def get_tensor_dtype(self, name):
             return self._types[name]
@@ -264,8 +272,8 @@ def simulated_tensorrt(driver):
 
         def deserialize_cuda_engine(self, serialized_engine):
             header, graph = serialized_engine.split(b"\n", 1)
-            version, *sizes = json.loads(header)
-            return ICudaEngine(*sizes, graph) if version == trt.__version__ else None
+            version, ranges = json.loads(header)
+            return ICudaEngine(ranges, graph) if version == trt.__version__ else None
 
     def nptype(trt_type):
         return onnx.helper.tensor_dtype_to_np_dtype(trt_type)

@@ -1,6 +1,7 @@
 """Pooling and resampling of images by powers of two, which keeps every grid aligned."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
@@ -14,6 +15,11 @@ def pad_to(image: Array, step: int) -> Array:
     if not (rows or columns):
         return image
     return np.pad(image, [*[(0, 0)] * (image.ndim - 2), (0, rows), (0, columns)], mode="symmetric")
+
+
+def stacked(images: Sequence[Array]) -> Array:
+    """Like `np.stack`, but a single image is not copied."""
+    return images[0][None] if len(images) == 1 else np.stack(images)
 
 
 def pool_sum(array: Array, step: int) -> Array:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import rankdata
 
 from macs_core.grid import pool_sum
 from macs_core.models.graph import ENTROPY, POOL_PX, PROBABILITY, VARIANCE, score_of
@@ -27,7 +26,7 @@ def measure_parity(
     windows: Sequence[Example],
     precision: str,
 ) -> Parity:
-    ours, theirs = (rankdata(_patch_scores(outputs)) for outputs in (results, expected))
+    ours, theirs = (_ranks(_patch_scores(outputs)) for outputs in (results, expected))
     same = np.array_equal(ours, theirs)
     with np.errstate(invalid="ignore"):
         spearman = 1.0 if same else np.nan_to_num(np.corrcoef(ours, theirs)[0, 1])
@@ -45,6 +44,12 @@ def measure_parity(
 
 def passes(parity: Parity) -> bool:
     return parity.spearman >= MIN_SPEARMAN and parity.dice_difference <= MAX_DICE_DIFFERENCE
+
+
+def _ranks(values: Array) -> Array:
+    """Ties share their mean rank. SciPy's statistics would take half a second to import."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((counts.cumsum() - counts / 2)[places])
 
 
 def _patch_scores(outputs: Sequence[Outputs]) -> Array:

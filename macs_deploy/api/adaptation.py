@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from macs_core.defaults import ARCH, AUTO, DISTILL_STEPS, METHOD, SEED
+from macs_core.defaults import AUTO, DISTILL_STEPS, METHOD, SEED
 from macs_core.progress import log
 from macs_deploy.api import as_list, trains
 
@@ -55,7 +55,7 @@ def distill(
     out: PathLike,
     *,
     teacher: ModelLike,
-    arch: str = ARCH,
+    arch: str | None = None,
     width: int | None = None,
     steps: int = DISTILL_STEPS,
     start: ModelLike = AUTO,
@@ -72,8 +72,8 @@ def distill(
     """Train a fast student on a teacher's pseudo-labels for a volume.
 
     `start` is a model to begin with, "scratch", or "auto": a network of the student's form from
-    within the teacher, which is `general` or else the heaviest. `device` is where to train.
-    A stopped job continues.
+    within the teacher, which is `general` or else the heaviest. `arch` is slim, or that of a
+    `start` that is named. `device` is where to train. A stopped job continues.
     """
     from macs_core.models.folder import open_model
     from macs_core.preprocessing.target import Target
@@ -93,7 +93,7 @@ def adapt(
     method: str = METHOD,
     cap: Mapping[str, float] | None = None,
     labels: PathLike | None = None,
-    arch: str = ARCH,
+    arch: str | None = None,
     width: int | None = None,
     steps: int = DISTILL_STEPS,
     start: ModelLike = AUTO,

@@ -51,7 +51,7 @@ OPTIONS: dict[str, Any] = {
         "ids, or each value's role, as in membrane=1+red,other=2.",
         "found from the images",
     ),
-    "arch": option(str, "compact, unet, resunet or deeplab."),
+    "arch": option(str, "slim, compact, unet, resunet or deeplab."),
     "width": option(int, "Channels of the network's first level.", "the architecture's"),
     "steps": option(int, "Training steps."),
     "source": option(list[Path], "A source model; repeat for more.", "the shipped sources"),

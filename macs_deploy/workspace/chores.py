@@ -97,8 +97,8 @@ def compare(project: Project, section: int | None, key: str) -> dict[str, Any]:
         result, _ = infer(plan, engine.run, box)
         require(result, f"Section {z} shows no tissue here.")
         assert result
-        ids = segment_image(np.ascontiguousarray(result.pixels(PROBABILITY)), scale=step)
-        return (ids * result.alive())[::step, ::step]
+        ids = segment_image(np.ascontiguousarray(result.pixels(PROBABILITY)[0]), scale=step)
+        return np.asarray(ids * result.alive()[0])[::step, ::step]
 
     first, newest = project.first_model, project.model
     before = segments(first)

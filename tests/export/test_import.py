@@ -190,7 +190,7 @@ def test_onnx_conventions_are_worked_out(form, own):
     result, expected = predict(own, model=model), predict(own, precision="float32")
     assert dice(result > 127, expected > 127) > (0.95 if form in TILED else 0.99)
     assert (model.manifest.tile_px is not None) == (form in TILED)
-    assert form in TILED or model.manifest.halo_px == 64
+    assert form in TILED or model.manifest.halo_px == open_model().manifest.halo_px
     assert np.abs(predict(own, model=model, block=128).astype(int) - result).max() <= 1
 
 

@@ -19,6 +19,7 @@ from macs_training.data.augment import Augmentation, augment
 from macs_training.data.crops import Batches, Example, Pool
 from macs_training.losses import distillation_loss, segmentation_loss
 from macs_training.networks import build
+from macs_training.optimiser import MUON_FACTOR, Optimiser, orthogonalised
 from macs_training.recipe import Recipe
 
 
@@ -105,15 +106,23 @@ def test_steps_are_those_of_a_plain_loop(stack, monkeypatch):
     recipe = Recipe(3, crop_px=32, gamma=0.01)
     fit.fit(ours, pools, recipe, torch.device("cpu"), anchor=anchor)
 
-    optimiser = torch.optim.AdamW(plain.parameters(), weight_decay=0)
+    inner = [p for name, p in plain.named_parameters() if p.ndim == 4 and "head" not in name]
+    momenta = dict.fromkeys(inner, 0)
+    optimiser = torch.optim.AdamW(
+        [p for p in plain.parameters() if p not in momenta], weight_decay=0
+    )
     for step in range(3):
         grey, target, judged = Batches(pools, 8, 32, 0)[step].float().split(1, dim=1)
         grey = augment(grey, Augmentation(), torch.Generator().manual_seed(hash((0, step))))
         drift = sum((p - 1).square().sum() for p in plain.parameters())
         optimiser.param_groups[0]["lr"] = recipe.rate(step)
-        optimiser.zero_grad()
+        plain.zero_grad()
         (segmentation_loss(plain(grey), target / 255, judged / 255) + 0.01 * drift).backward()
         optimiser.step()
+        for p in inner:
+            momenta[p] = 0.9 * momenta[p] + 0.1 * p.grad
+            change = orthogonalised((0.9 * momenta[p] + 0.1 * p.grad).flatten(1)).view_as(p)
+            p.data -= MUON_FACTOR * recipe.rate(step) * change
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=2e-5, rtol=1e-4)
 
 
@@ -135,7 +144,7 @@ def test_replayed_steps_are_the_steps_that_were_recorded(stack, monkeypatch):
     for warm_up in 2, 99:
         monkeypatch.setattr(steps, "WARM_UP_STEPS", warm_up)
         torch.manual_seed(0)
-        fit.fit(network := build("compact", 8), pools, Recipe(12), torch.device("cuda"))
+        fit.fit(network := build("slim", 8), pools, Recipe(12), torch.device("cuda"))
         results.append(network.state_dict())
     torch.testing.assert_close(*results)
 
@@ -191,3 +200,27 @@ def test_shipped_models_are_intact_and_fitted_on_open_data(name):
 def test_the_shipped_model_carries_over_to_unseen_tissue(real_data):
     results = [macs_deploy.evaluate(real_data / "domains" / name) for name in ("isbi2012", "vnc")]
     assert np.mean([result["dice"] for result in results]) >= 0.72
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (32, 16), (1, 9)])
+def test_orthogonalising_keeps_the_directions_and_evens_out_their_sizes(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    u, _, v = torch.linalg.svd(matrix, full_matrices=False)
+    sizes = u.T @ orthogonalised(matrix) @ v.T
+    torch.testing.assert_close(sizes, sizes.diag().diag(), atol=1e-4, rtol=0)
+    assert sizes.diag().min() > 0.6 and sizes.diag().max() < 1.25
+
+
+def test_a_wide_network_takes_the_steps_of_pytorchs_adamw():
+    ours, theirs = build("unet", 4), build("unet", 4)
+    optimisers = (
+        Optimiser(ours, 0.02),
+        torch.optim.AdamW(theirs.parameters(), 0.01, weight_decay=0.02),
+    )
+    optimisers[0].rate.fill_(0.01)
+    for _ in range(3):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        for optimiser in optimisers:
+            optimiser.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -16,6 +16,7 @@ from macs_core.threads import ordered_map, usable_cores
 from macs_training.data.augment import augment
 from macs_training.data.crops import Batches, Pool
 from macs_training.networks import Network
+from macs_training.optimiser import Optimiser
 from macs_training.recipe import Recipe
 from macs_training.threads import half_of_the_cores, team_of
 
@@ -23,6 +24,7 @@ MAX_LOADERS = 12
 MAX_FEEDERS = 4
 """Threads that prepare batches take turns at the interpreter, so more would add nothing."""
 WARM_UP_STEPS = 2
+WEIGHT_DECAY = 0.02
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -49,19 +51,15 @@ class Learner:
         self._network, self._recipe, self._device = network, recipe, device
         self._loss, self._mixed = loss, mixed_precision(device)
         self._anchor = [start.to(device) for start in anchor]
-        self._rate = torch.zeros((), device=device)  # A CUDA graph would freeze a plain number.
-        self._settings: dict[str, Any] = {"lr": self._rate, "capturable": device.type == "cuda"}
-        self._optimiser = torch.optim.AdamW(
-            network.parameters(), weight_decay=0.0 if anchor else 0.02, fused=True, **self._settings
-        )
+        self._optimiser = Optimiser(network, 0.0 if anchor else WEIGHT_DECAY)
 
     def state(self) -> dict[str, Any]:
-        return {"network": self._network.state_dict(), "optimiser": self._optimiser.state_dict()}
+        return {"network": self._network.state_dict(), "optimiser": self._optimiser.state}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._network.load_state_dict(state["network"])
-        self._optimiser.load_state_dict(state["optimiser"])
-        self._optimiser.param_groups[0].update(self._settings)
+        for own, saved in zip(self._optimiser.state, state["optimiser"], strict=True):
+            own.copy_(saved)
 
     def take_steps(self, pools: Sequence[Pool], steps: range) -> Iterator[int]:
         """Yields each step's number once it is taken. Its crops and noise follow from that."""
@@ -86,7 +84,7 @@ class Learner:
         prepared = ordered_map(prepare_alone, steps, feeders) if feeders else map(prepare, steps)
         with team_of(team):
             for step, (grey, crops) in zip(steps, prepared, strict=True):
-                self._rate.fill_(self._recipe.rate(step))
+                self._optimiser.rate.fill_(self._recipe.rate(step))
                 self._learn(grey, crops)
                 yield step
 
@@ -114,7 +112,7 @@ class Learner:
         for step, batch in zip(steps, loader, strict=True):
             crops.copy_(batch, non_blocking=True)
             generator.manual_seed(self._seed_of(step))
-            self._rate.fill_(recipe.rate(step))
+            self._optimiser.rate.fill_(recipe.rate(step))
             take_step()
             yield step
 
@@ -133,7 +131,7 @@ class Learner:
             F.pixel_unshuffle(part, network.shuffle).contiguous(memory_format=torch.channels_last)
             for part in crops[:, 1:].split(1, dim=1)
         )
-        self._optimiser.zero_grad()
+        network.zero_grad()
         self._loss(logits.float(), target / 255, judged / 255).backward()
         for parameter, start in zip(network.parameters(), self._anchor, strict=False):
             assert parameter.grad is not None  # The γ term's gradient, added directly.

@@ -11,6 +11,9 @@ from macs_core.types import Array, Bytes, Tensors
 
 PIXELS = "pixels"
 """The image: normalised uint8 (N, 1, H, W)."""
+GAIN, OFFSET = SCALING = "grey_gain", "grey_offset"
+"""float32 (N, 1, 1, 1). A stored graph lacks these inputs. Each runtime puts them in front of it,
+as floor(clip(pixels × gain + offset, 0, 255)), so that it can take raw bytes."""
 
 PROBABILITY = "probability"
 """uint8 (N, 1, H, W): 255 p."""

@@ -5,12 +5,14 @@ What gives it away is its grain. The detector's noise changes with the gain, whe
 and dark organelles have about the same noise as the tissue around them.
 """
 
+import math
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from macs_core.grid import window_sum
+from macs_core.preprocessing.intensity import moments
 from macs_core.preprocessing.tissue import SQUARE_PX, Squares
 from macs_core.types import Array, Mask
 
@@ -53,9 +55,10 @@ def usual_exposure(grain: Array, mean: Array, amplitude: Array) -> Exposure:
     ends = np.searchsorted(ordered, 1.5 * ordered, side="right")
     first = int(np.argmax(ends - np.arange(len(ends))))
     usual = (grain >= ordered[first]) & (grain <= ordered[ends[first] - 1])
-    variance = mean[usual].var() + np.square(amplitude[usual]).mean()
+    level, between = moments(mean[usual])
+    within = np.square(amplitude[usual]).sum() / (ends[first] - first)
     middle = float(ordered[(first + ends[first] - 1) // 2])
-    return Exposure(middle, float(mean[usual].mean()), float(np.sqrt(variance)) or 1.0)
+    return Exposure(middle, level, math.sqrt(between + within) or 1.0)
 
 
 def odd_squares(squares: Squares, usual: Exposure) -> Mask:

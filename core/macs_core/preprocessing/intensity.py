@@ -1,10 +1,11 @@
 """Grey levels: their statistics, and the mapping onto the networks' scale."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from macs_core.types import GREY_MEAN, GREY_STD, Array, Bytes
+from macs_core.types import GREY_MEAN, GREY_STD, Array, Bytes, Mask
 
 MAX_SAMPLES = 16384
 """Enough to know a mean and a standard deviation to about 1% of the latter."""
@@ -20,10 +21,18 @@ class Levels(NamedTuple):
 
 def measure_levels(samples: Array) -> Levels:
     """Mean and standard deviation, with the outer half percents clipped against hot pixels."""
-    values = np.sort(samples[:: 1 + len(samples) // MAX_SAMPLES].astype(np.float64))
+    some = samples[:: 1 + len(samples) // MAX_SAMPLES]
+    values = np.sort(some.astype(np.result_type(some, np.float32))).astype(np.float64)
     tail = len(values) // 200
-    values = values.clip(values[tail], values[-1 - tail])
-    return Levels(float(values.mean()), float(values.std()) or 1.0)
+    values[:tail], values[len(values) - tail :] = values[tail], values[-1 - tail]
+    mean, variance = moments(values)
+    return Levels(mean, math.sqrt(variance) or 1.0)
+
+
+def moments(values: Array) -> tuple[float, float]:
+    """The mean and the variance. On a short array, NumPy's own take several times as long."""
+    mean = float(values.sum()) / len(values)
+    return mean, float(np.square(values - mean).sum()) / len(values)
 
 
 def normalise(image: Array, levels: Levels) -> Bytes:
@@ -53,3 +62,13 @@ def to_grey(values: Array, mean: float | Array, std: float | Array) -> Bytes:
     scaled *= GREY_STD / std
     scaled += GREY_MEAN + 0.5
     return scaled.clip(0, 255, out=scaled).astype(np.uint8)
+
+
+def byte_scaling(mean: Array, std: Array) -> tuple[Array, Array, Mask]:
+    """For each pair of levels: the gain and offset with which a graph normalises bytes, and whether
+    it is sure to give the very result of `to_grey`. In float32 a near tie could fall either way."""
+    gain = GREY_STD / std
+    offset = GREY_MEAN + 0.5 - mean * gain
+    greys = (np.arange(256)[:, None] * gain + offset).clip(0.5, 255.5)
+    rounding = 2 * np.finfo(np.float32).eps * (255 * np.abs(gain) + np.abs(offset))
+    return gain, offset, (np.abs(greys - greys.round()) > rounding).all(0)

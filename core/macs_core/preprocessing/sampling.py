@@ -29,7 +29,7 @@ def sample_tissue(
         if mask and mask.inside(box) is not True:
             return None
         prepared = view.read(box)
-        clean = prepared.tissue.mean() > 0.75 and prepared.padded.mean() < 0.02
+        clean = prepared.tissue.mean() > 0.75 and prepared.squares.padded.mean() < 0.02
         return pad_to(prepared.grey, GRID_PX) if clean else None
 
     for side in (side_px, side_px // 2, side_px // 4):  # Smaller, if the tissue is that narrow.

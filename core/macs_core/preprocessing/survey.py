@@ -7,8 +7,8 @@ and the region of a job cannot show in the result.
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice, product
-from typing import NamedTuple, Self
+from itertools import groupby, islice, pairwise, product
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -85,13 +85,15 @@ class Survey:
         return replace(self, levels=levels, windows=[~grey for grey in self.windows])
 
     def section(self, pieces: Sequence["TissueSample"]) -> Section:
-        pixels, grain, mean, amplitude = map(np.concatenate, zip(*pieces, strict=True))
+        joined = map(np.concatenate, zip(*pieces, strict=True)) if len(pieces) > 1 else pieces[0]
+        pixels, grain, mean, amplitude = joined
         if len(pixels) < LEAST_SQUARES:
             # Nothing here looks like tissue, so less is needed to be sure of resin.
             doubtless = max(RESIN_CORRELATION, 0.6 * self.bar.correlation)
             return Section(self.levels, self.bar, doubtless, None)
         exposure = usual_exposure(grain, mean, amplitude)
-        if (odd := exposure.differs(grain, mean)).mean() > 0.1:  # Tiles, rather than organelles.
+        odd = exposure.differs(grain, mean)
+        if np.count_nonzero(odd) > len(odd) / 10:  # Tiles, rather than organelles.
             pixels, amplitude = pixels[~odd], amplitude[~odd]
         own = measure_levels(pixels.ravel())
         strong = float(np.sort(amplitude)[len(amplitude) * 3 // 4])
@@ -112,11 +114,14 @@ class TissueSample(NamedTuple):
     amplitude: Array
 
     @classmethod
-    def of(cls, image: Array, squares: Squares, tissue: Mask) -> Self:
-        rows, columns = tissue.shape
-        sparse = image[2::4, 2::4].reshape(rows, SQUARE_PX // 4, columns, -1).swapaxes(1, 2)
-        statistics = squares.grain, squares.mean, squares.amplitude
-        return cls(sparse[tissue], *(values[tissue] for values in statistics))
+    def each_of(cls, images: Array, squares: Squares, bar: Bar, part: Any = ...) -> list[Self]:
+        """One for each of a stack of images. `part` is an index of the squares that count."""
+        count, rows, columns = squares.cut.shape
+        sparse = images[:, 2::4, 2::4].reshape(count, rows, SQUARE_PX // 4, columns, -1)
+        tissue = (own := squares[part]).tissue(bar)
+        arrays = sparse.swapaxes(2, 3)[part], own.grain, own.mean, own.amplitude
+        found, ends = [each[tissue] for each in arrays], tissue.reshape(count, -1).sum(1).cumsum()
+        return [cls(*(each[a:b] for each in found)) for a, b in pairwise([0, *ends.tolist()])]
 
 
 def to_model_scale(image: Array, resampling: float) -> Array:
@@ -226,14 +231,20 @@ def survey_sections(volume: Volume, sections: range, whole: Survey) -> list[Sect
                         yield to_model_scale(image, whole.resampling)
 
     for stack in _stacked(images()):
-        squares = measure_squares(stack)
-        for i, tissue in enumerate(squares.tissue(whole.bar)):
-            samples[owners.popleft()].append(TissueSample.of(stack[i], squares[i], tissue))
+        for sample in TissueSample.each_of(stack, measure_squares(stack), whole.bar):
+            samples[owners.popleft()].append(sample)
     return list(map(whole.section, samples))
 
 
-def is_sampled_whole(volume: Volume, resampling: float) -> bool:
-    return len(_windows(volume, range(1), resampling)) == 1
+def survey_in_memory(
+    volume: Volume, images: Array, squares: Squares, whole: Survey
+) -> list[Section]:
+    """What `survey_sections` gives, for whole sections that have been read and measured."""
+    side = int(SQUARE_PX * whole.resampling)
+    windows = [box.coarsen(side) for box in _windows(volume, range(1), whole.resampling)]
+    rows, columns = np.array([box.y for box in windows]), np.array([box.x for box in windows])
+    part = np.s_[:, rows[:, :, None], columns[:, None]] if len(windows) > 1 else ...
+    return [whole.section([s]) for s in TissueSample.each_of(images, squares, whole.bar, part)]
 
 
 def _stacked(images: Iterator[Array]) -> Iterator[Array]:

@@ -12,7 +12,7 @@ The figures below were measured on the five sets of `benchmarks/robustness.py`.
 
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,8 +63,11 @@ class Squares:
     """The standard deviation of the spots."""
     grain: Array
     """How far the middle of a spot is from its mean. This is mostly the detector's noise."""
+    darkest: Array
+    brightest: Array
+    """The least and the greatest mean of 2 × 2 spots."""
 
-    def __getitem__(self, index: int) -> "Squares":
+    def __getitem__(self, index: Any) -> "Squares":
         return Squares(*(getattr(self, field.name)[index] for field in fields(self)))
 
     @cached_property
@@ -115,29 +118,24 @@ def measure_squares(image: Array) -> Squares:
     *lead, height, width = image.shape
     rows = image.reshape(-1, SQUARE_PX, width // SQUARE_PX, SQUARE_PX)
     bands = np.array_split(rows, min(len(rows), 1 + image.size // BAND_PX))
-    return Squares(
-        *(
-            np.concatenate(parts).reshape(*lead, height // SQUARE_PX, -1)
-            for parts in zip(*map(_measure_band, bands), strict=True)
-        )
-    )
+    measured = map(np.concatenate, zip(*map(_measure_band, bands), strict=True))
+    values = *_constant_parts(rows.swapaxes(1, 2)), *measured
+    return Squares(*(each.reshape(*lead, height // SQUARE_PX, -1) for each in values))
 
 
 def _measure_band(rows: Array) -> tuple[Array, ...]:
-    """The fields of `Squares`, for pixels of the shape (row, 32, column, 32)."""
+    """The fields of `Squares` from `near` on, for pixels of the shape (row, 32, column, 32)."""
     real = np.result_type(rows.dtype, np.float32)
     exact = np.int16 if rows.dtype.itemsize == 1 else real
     columns = np.add(rows[:, 0::4], rows[:, 1::4], dtype=exact)
     columns += rows[:, 2::4]
     middles = columns[..., 1::4]
     sums = columns[..., 0::4] + middles + columns[..., 2::4]
-
-    def by_square(values: Array) -> Array:
-        """With the squares last, all that follows runs along long, contiguous axes."""
-        return np.ascontiguousarray(values.transpose(1, 3, 0, 2), real)
-
-    spots, grain = by_square(sums), by_square(np.abs(3 * middles - sums)).mean((0, 1))
-    mean = spots.mean((0, 1))
+    strays = np.abs(3 * middles - sums).sum(1, exact).astype(real)
+    # With the squares last, all that follows runs along long, contiguous axes.
+    spots = np.ascontiguousarray(sums.transpose(1, 3, 0, 2), real)
+    pairs = spots[0::2] + spots[1::2]
+    fours, mean = pairs[:, 0::2] + pairs[:, 1::2], pairs.mean((0, 1)) / 2
     spots -= mean
     variance = _mean_product(spots, spots)
 
@@ -147,8 +145,9 @@ def _measure_band(rows: Array) -> tuple[Array, ...]:
         values: Array = (down + across) / np.where(variance > 0, 2 * variance, 1)
         return values
 
-    cut, empty = _constant_parts(rows.swapaxes(1, 2))
-    return cut, empty, correlation(1), correlation(2), mean / 9, np.sqrt(variance) / 9, grain / 9
+    grain = np.einsum("...i->...", strays) / (9 * len(spots) ** 2)
+    levels = mean / 9, np.sqrt(variance) / 9, grain, fours.min((0, 1)) / 36, fours.max((0, 1)) / 36
+    return correlation(1), correlation(2), *levels
 
 
 def _constant_parts(squares: Array) -> tuple[Mask, Mask]:

@@ -1,42 +1,30 @@
 """A volume as a network sees it: resampled, normalised, and with its tissue marked."""
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from cachetools import LRUCache, cached
 
 from macs_core.box import Box, ceil_div
+from macs_core.grid import stacked
 from macs_core.preprocessing import exposure
 from macs_core.preprocessing.exposure import Exposure
-from macs_core.preprocessing.intensity import Levels, normalise, to_grey
+from macs_core.preprocessing.intensity import Levels
+from macs_core.preprocessing.prepared import Prepared
 from macs_core.preprocessing.survey import (
     Section,
     Survey,
-    TissueSample,
-    is_sampled_whole,
+    survey_in_memory,
     survey_sections,
     to_model_scale,
 )
-from macs_core.preprocessing.tissue import REACH_PX, SQUARE_PX, Squares, measure_squares
-from macs_core.types import Array, Bytes, Mask
+from macs_core.preprocessing.tissue import REACH_PX, SQUARE_PX, Bar, Squares, measure_squares
+from macs_core.types import Array, Mask
 from macs_core.volumes import Volume
 
 REMEMBERED_SECTIONS = 1 << 16
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """Part of a section at the model's pixel size. All but `grey` have one entry per square."""
-
-    grey: Bytes
-    tissue: Mask
-    padded: Mask
-    empty: Mask
-    live: Mask
-    levels: Array
-    """(2, row, column): the mean and standard deviation that normalised each square."""
 
 
 class View:
@@ -45,7 +33,6 @@ class View:
     def __init__(self, volume: Volume, survey: Survey, scattered: bool = False) -> None:
         """A job whose reads are `scattered` has no use for a section's fellows."""
         self.volume, self.survey, self.resampling = volume, survey, survey.resampling
-        self._sampled_whole = is_sampled_whole(volume, self.resampling)
         self._depth = depth = 1 if scattered else min(volume.chunks[0], 256)
 
         @cached(LRUCache(REMEMBERED_SECTIONS // depth), condition=threading.Condition())
@@ -65,33 +52,39 @@ class View:
         return self.section(z).levels
 
     def prepare(self, raw: Array, box: Box) -> Prepared:
-        """`raw` holds the pixels of `box`, which lies in one section."""
-        image = to_model_scale(raw, self.resampling)
-        squares = measure_squares(image)
-        if self._sampled_whole and raw.shape == self.volume.shape[1:]:  # Saves measuring it twice.
-            sample = TissueSample.of(image, squares, squares.tissue(self.survey.bar))
-            section = self.survey.section([sample])
+        """`raw` holds the pixels of `box`. Its sections are measured together, since on a small
+        one a NumPy call costs more than the pixels do."""
+        images = stacked([to_model_scale(section, self.resampling) for section in raw])
+        squares = measure_squares(images)
+        # An enlarged window differs at its edges from the same part of an enlarged section.
+        if box.shape[1:] == self.volume.shape[1:] and self.resampling >= 1:
+            sections = survey_in_memory(self.volume, images, squares, self.survey)
         else:
-            section = self.section(box.z.start)
-        prepared = Prepared(
-            normalise(image, section.levels),
-            squares.tissue(section.bar),
-            squares.padded,
-            squares.empty,
-            squares.live(section.resin_below),
-            np.multiply.outer(section.levels, np.ones(squares.cut.shape)),
-        )
-        if section.exposure and self._touches_another_tile(squares, box, section.exposure):
-            self._level_other_tiles(prepared, image, box, section)
+            sections = [self.section(z) for z in box.z]
+
+        def by_section(rows: Sequence[Sequence[float]]) -> Any:
+            return np.transpose(rows)[..., None, None]
+
+        ones = np.ones(squares.cut.shape)
+        mean, std = by_section([section.levels for section in sections]) * ones
+        tissue = squares.tissue(Bar(*by_section([section.bar for section in sections])))
+        live = squares.live(*by_section([[section.resin_below] for section in sections]))
+        usual = Exposure(*by_section([section.exposure or [np.nan] * 3 for section in sections]))
+        odd = exposure.odd_squares(squares, usual)
+        prepared = Prepared(images, squares, tissue, live, mean, std, odd, np.zeros_like(odd))
+        for n in np.flatnonzero(odd.any((1, 2))).tolist():
+            if self._touches_another_tile(odd[n], own := box.section(box.z[n]), sections[n]):
+                self._level_other_tiles(prepared[n], own, sections[n])
         return prepared
 
     def read(self, box: Box) -> Prepared:
-        return self.prepare(self.volume.read(box)[0], box)
+        """Of a box in one section."""
+        return self.prepare(self.volume.read(box), box)[0]
 
-    def _touches_another_tile(self, squares: Squares, box: Box, usual: Exposure) -> bool:
-        odd = exposure.odd_squares(squares, usual)
-        if not odd.any() or exposure.other_tiles(odd).any():
-            return bool(odd.any())
+    def _touches_another_tile(self, odd: Mask, box: Box, section: Section) -> bool:
+        assert section.exposure
+        if exposure.other_tiles(odd).any():
+            return True
         if box.shape[1:] == self.volume.shape[1:]:
             return False
         # An odd square near the edge may be the rim of a tile that lies beyond. Most are not.
@@ -102,7 +95,7 @@ class View:
                 (1, side, side),
             )
             _, around, own = self._surroundings(square, 2 * exposure.TILE_RADIUS * SQUARE_PX)
-            if exposure.other_tiles(exposure.odd_squares(around, usual))[own].any():
+            if exposure.other_tiles(exposure.odd_squares(around, section.exposure))[own].any():
                 return True
         return False
 
@@ -119,10 +112,8 @@ class View:
         rows, columns = (ceil_div(n, side) for n in box.shape[1:])
         return image, measure_squares(image), np.s_[top : top + rows, left : left + columns]
 
-    def _level_other_tiles(
-        self, prepared: Prepared, image: Array, box: Box, section: Section
-    ) -> None:
-        """Normalise anew the parts of `tile` that were imaged with another gain.
+    def _level_other_tiles(self, prepared: Prepared, box: Box, section: Section) -> None:
+        """Gives levels of their own to the parts of `box` that were imaged with another gain.
 
         This looks further than a block's halo, so it reads the surroundings itself.
         """
@@ -130,12 +121,7 @@ class View:
         wide, squares, inside = self._surroundings(box, exposure.SURROUNDINGS_PX + REACH_PX)
         tiles = exposure.other_tiles(exposure.odd_squares(squares, section.exposure)) & ~squares.cut
         found = exposure.tile_levels(wide, squares.grain, tiles, squares.tissue(section.bar))
-        rows, columns = prepared.live.shape
         own, mean, std = (values[inside] for values in found)
-        prepared.levels[:, own] = mean[own], np.copysign(std[own], section.levels.std)
-        grey, pixels = (
-            values.reshape(rows, SQUARE_PX, columns, SQUARE_PX).swapaxes(1, 2)
-            for values in (prepared.grey, image)
-        )
-        grey[own] = to_grey(pixels[own], *prepared.levels[:, own, None, None])
+        prepared.mean[own], prepared.std[own] = mean[own], np.copysign(std[own], section.levels.std)
+        prepared.in_odd_tile[own] = True
         prepared.tissue[own] = prepared.live[own]

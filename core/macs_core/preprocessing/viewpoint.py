@@ -19,9 +19,10 @@ from macs_core.grid import pad_to, repeat
 from macs_core.models.folder import Model, open_model
 from macs_core.models.graph import POOL_PX, PROBABILITY, VARIANCE, Runner, on_tiles, run_image
 from macs_core.models.manifest import MAX_ENLARGING, MAX_RESAMPLING
+from macs_core.preprocessing.prepared import Prepared
 from macs_core.preprocessing.survey import Survey, survey
 from macs_core.preprocessing.tissue import SQUARE_PX
-from macs_core.preprocessing.view import Prepared, View
+from macs_core.preprocessing.view import View
 from macs_core.progress import log
 from macs_core.threads import ordered_map, usable_cores
 from macs_core.types import Array
@@ -34,9 +35,10 @@ PIECE_PX = 384
 """The side of a piece. It is larger where the model sees it binned by 4 or more."""
 SMALLEST_PX = 48
 """A scale that leaves less of an image than this is not tried."""
-HANDICAP = {0.25: 0.3, 0.5: 0.15, 1: 0, 2: 0.12, 4: 0.1, 8: 0.6, 16: 1.1}
+HANDICAP = {0.25: 0.1, 0.5: 0.1, 1: 0, 2: 0.2, 4: 0.6, 8: 1.4, 16: 2.2}
 """By how much a scale must beat the volume's own in `Showing.fit`, so that a near tie means no
-resampling. Chosen on the `train` and `val` splits, resized to pixels of 1.5–20 nm."""
+resampling. These and the fit's exponents suit one default model. They were chosen on the `val`
+splits, resized to pixels of 1.5–20 nm."""
 FLAT_FIT = 0.1
 """Far from the best scale the fit hardly changes, so a first step may lose this much."""
 GUIDE_NM = (3, 8)
@@ -56,7 +58,7 @@ class Showing(NamedTuple):
     doubt: float
     """Σ entropy / Σ p. It is 0.5–1.2 with dark membranes, and 1.4–2.1 with bright ones."""
     fit: float
-    """The logarithm of response × outline^½ / doubt^¼, which peaks at the best scale.
+    """The logarithm of response × outline / doubt^0.15, which peaks near the best scale.
 
     The response is the Laplace variance: a weighted sum of the squared features, which are strong
     on tissue like the model's own. The outline is the mean gradient of p. Doubt alone would favour
@@ -236,7 +238,9 @@ def _sums(runner: Runner, stride_px: int, inverted: bool, prepared: Prepared) ->
     """Over the tile's tissue: its area, and the entropy, probability, outline and response."""
     height, width = prepared.grey.shape
     outputs = run_image(runner, pad_to(~prepared.grey if inverted else prepared.grey, stride_px))
-    tissue = prepared.tissue if prepared.tissue.any() else ~prepared.empty
+    # At a coarse scale, a dim tile is too small to get its own levels, and would excite the model.
+    tissue = prepared.tissue & ~(prepared.odd & ~prepared.in_odd_tile)
+    tissue = tissue if tissue.any() else ~prepared.squares.empty
     p, wanted = outputs[PROBABILITY][:height, :width], repeat(tissue, SQUARE_PX // 4)
     here, right, below = (p[y::4, x::4][wanted].astype(int) for y, x in ((1, 1), (1, 2), (2, 1)))
     outline = np.abs(right - here).sum() + np.abs(below - here).sum()
@@ -253,4 +257,4 @@ def _showing(pieces: Iterable[Array]) -> Showing:
     doubt = entropy / probability
     if math.isnan(response):  # Ensembles and imports have no Laplace head.
         return Showing(doubt, -math.log(doubt))
-    return Showing(doubt, math.log(response * outline**0.5 / doubt**0.25))
+    return Showing(doubt, math.log(response * outline / doubt**0.15))

@@ -4,6 +4,7 @@ import numpy as np
 
 from macs_core.box import Box, ceil_div
 from macs_core.errors import require
+from macs_core.grid import stacked
 from macs_core.types import Array, Mask, Triple
 from macs_core.volumes import VolumeLike, open_volume
 from macs_core.volumes.volume import alpha_channel, colour_channels, decoded
@@ -28,7 +29,13 @@ class VolumeMask:
         self._token = object()
 
     def inside(self, box: Box) -> Mask | bool:
-        """For one section's box: True or False if the whole box agrees, else a (y, x) array."""
+        """True or False if the whole box agrees, and otherwise an array of the box's shape."""
+        sections = [self._in_section(box.section(z)) for z in box.z]
+        if all(section is sections[0] for section in sections) and isinstance(sections[0], bool):
+            return sections[0]
+        return stacked([np.broadcast_to(section, box.shape[1:]) for section in sections])
+
+    def _in_section(self, box: Box) -> Mask | bool:
         z, y, x = (
             np.minimum(np.arange(axis.start, axis.stop) // step, n - 1).astype(int)
             for axis, step, n in zip(box.axes, self._steps, self.volume.shape, strict=True)

@@ -16,6 +16,7 @@ from cachetools import LRUCache, cached
 
 from macs_core.box import Box, round_up
 from macs_core.errors import BadVolume, TransientError, explained, require
+from macs_core.grid import stacked
 from macs_core.memory import note_freed
 from macs_core.types import Array, Triple
 
@@ -187,11 +188,7 @@ def read_raw(
 
 
 def by_section(read: Callable[[int, Box], Array]) -> Callable[[Box], Array]:
-    def fetch(box: Box) -> Array:
-        sections = [read(z, box) for z in box.z]
-        return sections[0][None] if len(sections) == 1 else np.stack(sections)
-
-    return fetch
+    return lambda box: stacked([read(z, box) for z in box.z])
 
 
 def from_chunks(shape: Triple, decode: Callable[[Triple], Array]) -> Callable[[Box], Array]:

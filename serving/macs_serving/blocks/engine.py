@@ -35,7 +35,7 @@ def run_task(task: Task[Any], grid: BlockGrid, workers: Workers, title: str, nam
     saved = time.monotonic()
     with (
         progress(title, total / 1e6, "Mpx", (total - left) / 1e6, volume=name) as advance,
-        closing(workers.compute(task, _remaining(task, grid), grid.shape)) as finished,
+        closing(workers.compute(task, _remaining(task, grid), grid.largest)) as finished,
     ):
         for counts in finished:
             task.note_done(counts)
@@ -54,6 +54,6 @@ def _remaining(task: Task[Any], grid: BlockGrid) -> Iterator[Block]:
             continue
         if task.by_section and len(block.write.z) > 1:
             block = block.from_section(
-                next(z for z in block.write.z if not task.is_done(block.section(z)))
+                next(z for z in block.write.z if not task.is_done(block.sections(range(z, z + 1))))
             )
         yield block

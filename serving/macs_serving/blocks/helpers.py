@@ -6,7 +6,6 @@ this process can do: to keep a result, and to use a device that it owns.
 """
 
 import copy
-import math
 import os
 import pickle
 import queue
@@ -82,7 +81,7 @@ class Helpers(Workers):
             finally:
                 self._idle.put(helper)
 
-        batch_px = max(BLOCKS_PER_BATCH * math.prod(shape[1:]), task.least_batch_px)
+        batch_px = max(BLOCKS_PER_BATCH * task.slab_px(shape), task.least_batch_px)
         return ordered_map(run, in_batches(blocks, batch_px), count)
 
 

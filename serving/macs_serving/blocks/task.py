@@ -35,8 +35,9 @@ class Block:
         write, read = (Box(range(z, b.z.stop), b.y, b.x) for b in (self.write, self.read))
         return Block(write, read, self.position + skipped)
 
-    def section(self, z: int) -> "Block":
-        return Block(self.write.section(z), self.read.section(z), self.from_section(z).position)
+    def sections(self, z: range) -> "Block":
+        write, read = (Box(z, box.y, box.x) for box in (self.write, self.read))
+        return Block(write, read, self.from_section(z.start).position)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class BlockGrid:
     @property
     def size(self) -> int:
         return sum(part.size for part in self._parts)
+
+    @property
+    def largest(self) -> Triple:
+        """No block has a larger shape."""
+        depth, height, width = map(min, self.shape, self.region.shape)
+        return depth, height, width
 
     @property
     def _parts(self) -> Sequence[Box]:
@@ -75,6 +82,14 @@ class Task(ABC, Generic[Result]):
     """The task is 2D. A deep block is then read once, and its sections are done side by side."""
     least_batch_px = 0
     """A process gets at least this much at a time, such as a section that decodes as a whole."""
+
+    def sections_at_once(self) -> int:
+        """The most that `do` gets, if the task is `by_section`."""
+        return 1
+
+    def slab_px(self, shape: Triple) -> int:
+        """The pixels in that many sections of a block of this shape."""
+        return self.sections_at_once() * shape[1] * shape[2]
 
     @abstractmethod
     def is_done(self, block: Block) -> bool:

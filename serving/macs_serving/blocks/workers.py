@@ -17,6 +17,7 @@ READ_AHEAD_PX = 192 << 20
 MAX_BLOCK_PX = 8192
 
 Keep = Callable[[Block, Any], Mapping[str, int]]
+Loaded = tuple[Block, Array | None]
 
 
 @dataclass(frozen=True)
@@ -61,27 +62,27 @@ class Workers:
     ) -> Generator[Counts, None, None]:
         """Do and keep each of `blocks`, which have at most `shape`. Yields counts, in order."""
 
-        def do(item: tuple[Block, Array | None]) -> Counts:
+        def do(item: Loaded) -> Counts:
             return counted(keep or task.keep, item[0], task.do(*item))
 
         task.start(self.threads)
-        ahead = max(1, min(2 * self.threads, READ_AHEAD_PX // (2 * math.prod(shape))))
+        ahead = max(1, min(2 * self.threads, READ_AHEAD_PX // (2 * math.prod(shape) or 1)))
         with closing(ordered_map(lambda b: (b, task.read(b)), blocks, ahead, ahead)) as loaded:
-            yield from ordered_map(
-                do, _sections(loaded) if task.by_section else loaded, self.threads
-            )
+            parts = _slabs(loaded, task.sections_at_once()) if task.by_section else loaded
+            yield from ordered_map(do, parts, self.threads)
 
 
 def counted(keep: Keep, block: Block, result: object) -> Counts:
     return Counter({DONE_PX: block.write.size, **keep(block, result)})
 
 
-def _sections(loaded: Iterator[tuple[Block, Array | None]]) -> Iterator[tuple[Block, Array | None]]:
+def _slabs(loaded: Iterator[Loaded], depth: int) -> Iterator[Loaded]:
     for block, pixels in loaded:
-        for i, z in enumerate(block.write.z):
-            # A copy, because a view would keep the whole block in memory while it waits.
-            own = pixels if pixels is None or len(pixels) == 1 else pixels[i : i + 1].copy()
-            yield block.section(z), own
+        for slab in block.write.split((depth, block.write.y.stop, block.write.x.stop)):
+            if pixels is None or slab == block.write:
+                yield block.sections(slab.z), pixels
+            else:  # A copy, because a view would keep the whole block in memory while it waits.
+                yield block.sections(slab.z), pixels[slab.within(block.write)[0]].copy()
         del pixels
 
 

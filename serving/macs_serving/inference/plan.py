@@ -25,6 +25,12 @@ BLOCK_BYTES = 192 << 20
 """The most that one block may hold, with its halo, when it follows a file's deep chunks."""
 MIN_BLOCK_PX = 512
 """Below this, halos would be more than a third of the work. The block gets shallower instead."""
+THREAD_BYTES = 340 << 20
+"""Two threads with this much each keep a job under 1 GB."""
+HELD_COPIES = 5
+"""For each thread, so many blocks may have been read and not yet done."""
+LEAST_BATCHES = 8
+"""A short volume is still cut into so many, for the threads to share."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +80,13 @@ class Plan:
         )
         return Box(box.z, y, x) & self.volume.box
 
-    def block_shape(self, side_px: int, multiple_px: int) -> Triple:
-        """As deep as the file's chunks, so that each is decoded once; and smaller if need be."""
-        step = math.lcm(self.grid_px, multiple_px)
-        depth, sizes = 1 if self.sample_px else self.volume.chunks[0], self.volume.shape[1:]
-        height = width = round_up(side_px, step)
+    def block_shape(self, sides_px: tuple[int, int], multiple_px: int) -> Triple:
+        """As deep as the file's chunks, so that each is decoded once, or as a batch of small
+        sections; and smaller if need be."""
+        step, sizes = math.lcm(self.grid_px, multiple_px), self.volume.shape[1:]
+        height, width = (round_up(side, step) for side in sides_px)
+        depth = 1 if self.sample_px else self.volume.chunks[0]
+        depth *= max(1, self._fitting(height, width) // depth)
 
         def section_bytes() -> int:
             spans = map(min, (height + 2 * self.halo_px, width + 2 * self.halo_px), sizes)
@@ -90,9 +98,33 @@ class Plan:
             depth = (depth + 1) // 2
         return depth, height, width
 
-    def usual_block_px(self, choice: Choice, threads: int) -> int:
-        side = block_px(self.model.manifest, choice, threads)
-        return min(int(side * self.view.resampling), MAX_BLOCK_PX // 2)
+    def usual_block_sides(self, choice: Choice, threads: int) -> tuple[int, int]:
+        """Where two blocks would span a section, a light network on the CPU takes them as one, if
+        the memory allows. That saves their halos."""
+        manifest, resampling = self.model.manifest, self.view.resampling
+        side = min(int(block_px(manifest, choice, threads) * resampling), MAX_BLOCK_PX // 2)
+        if manifest.cost > 1 or manifest.members or choice.device != "cpu":
+            return side, side
+        # Its activations take about a byte a pixel for each channel of its width.
+        bytes_per_px = (
+            manifest.width or 0
+        ) / resampling**2 + HELD_COPIES * self.volume.dtype.itemsize
+        height, width = (2 * side if side < n <= 2 * side else side for n in self.volume.shape[1:])
+        options = (height, width), (side, width)
+        return next(
+            (o for o in options if math.prod(o) * bytes_per_px <= THREAD_BYTES), (side, side)
+        )
+
+    def sections_at_once(self, block: Triple) -> int:
+        """How many sections of such a block make one batch."""
+        return min(block[0], self._fitting(*block[1:]))
+
+    def _fitting(self, height: int, width: int) -> int:
+        """As many whole sections as fill half a block, in a power of two."""
+        depth, rows, columns = self.volume.shape
+        count = min(height * width // (2 * rows * columns), depth // LEAST_BATCHES)
+        whole = rows <= height and columns <= width and not self.sample_px
+        return 1 << (count.bit_length() - 1) if count and whole else 1
 
     def open_engine(self, outputs: Sequence[str], choice: Choice, threads: int) -> Engine:
         """One that has proved itself on this volume's tissue."""

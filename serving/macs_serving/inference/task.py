@@ -18,7 +18,7 @@ from macs_serving.blocks.engine import open_workers, run_task
 from macs_serving.blocks.task import DONE_PX, Block, BlockGrid, Counts, Services, Task
 from macs_serving.blocks.workers import Resources, Workers
 from macs_serving.inference.plan import Plan
-from macs_serving.inference.result import Inferred, infer, usual_image_shapes
+from macs_serving.inference.result import Inferred, infer, usual_batch_shapes
 from macs_serving.inference.runtimes.catalogue import Choice
 from macs_serving.inference.runtimes.engine import Engine
 from macs_serving.outputs.maps import Sink
@@ -27,7 +27,7 @@ GPU_THREADS = (4, 16)
 """A GPU job takes helpers from the first number of threads on, and at most the second."""
 
 Reduce = Callable[[Inferred], Array]
-"""What to keep of a section's outputs. It runs where the graph's results are, and is pickled."""
+"""What to keep of a box's outputs. It runs where the graph's results are, and is pickled."""
 Outcome = tuple[Coverage, list[Array]]
 
 
@@ -64,8 +64,11 @@ class Inference(Task[Outcome]):
         return job_key(self.choice.on_any_gpu(), self.plan.view.survey)
 
     def block_shape(self, workers: Workers, side_px: int | None, multiple_px: int) -> Triple:
-        side_px = side_px or self.plan.usual_block_px(self.choice, workers.threads)
-        return self.plan.block_shape(side_px, multiple_px)
+        usual = self.plan.usual_block_sides(self.choice, workers.threads)
+        return self.plan.block_shape((side_px, side_px) if side_px else usual, multiple_px)
+
+    def sections_at_once(self) -> int:
+        return self.plan.sections_at_once(self._shape) if self._shape else 1
 
     def run(
         self,
@@ -97,7 +100,7 @@ class Inference(Task[Outcome]):
             self._engine = self.plan.open_engine(self._outputs, self.choice, threads)
             self.choice = self._engine.choice
         if self._shape:
-            self._engine.expect(usual_image_shapes(self.plan, self._shape))
+            self._engine.expect(usual_batch_shapes(self.plan, self._shape))
         return self.choice
 
     def read(self, block: Block) -> Array | None:
@@ -108,8 +111,7 @@ class Inference(Task[Outcome]):
 
     def do(self, block: Block, pixels: Array | None) -> Outcome:
         assert self._engine
-        raw = None if pixels is None else pixels[0]
-        result, coverage = infer(self.plan, self._engine.run, block.write, raw)
+        result, coverage = infer(self.plan, self._engine.run, block.write, pixels)
         return coverage, [reduce(result) for reduce in self._reducers] if result else []
 
     def keep(self, block: Block, result: Outcome) -> Mapping[str, int]:
@@ -141,7 +143,7 @@ class Inference(Task[Outcome]):
         return {"run": self._engine.run}
 
     def start_as_helper(self, services: Services) -> None:
-        self._engine, self._shape = Engine(services["run"], self.choice, lambda sizes: None), None
+        self._engine = Engine(services["run"], self.choice, lambda shapes: None)
 
 
 def open_workers_for(choice: Choice, resources: Resources) -> AbstractContextManager[Workers]:

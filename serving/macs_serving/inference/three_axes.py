@@ -53,12 +53,10 @@ class ThreeAxes(Inference):
         mean, alive = np.zeros(box.shape, np.uint8), np.zeros(box.shape, bool)
 
         def from_above(z: int) -> Coverage:
-            result, coverage = infer(plan, run, box.section(z), pixels[z - read.z.start])
+            result, coverage = infer(plan, run, box.section(z), pixels[z - read.z.start, None])
             if result:
-                mean[z - box.z.start], alive[z - box.z.start] = (
-                    _third(result.pixels(PROBABILITY)),
-                    result.alive(),
-                )
+                mean[z - box.z.start] = _third(result.pixels(PROBABILITY)[0])
+                alive[z - box.z.start] = result.alive()[0]
             return coverage
 
         coverage = sum(ordered_map(from_above, box.z, usable_cores()), Coverage())

@@ -25,6 +25,9 @@ KEY = "macs_deploy"
 CHUNK_PX = 1024
 SMALLEST_CHUNK_PX = 64
 """Blocks are multiples of this, so that no two of them write to one chunk."""
+ID_CODEC = {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 0}
+MAP_CODEC = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
+"""With zstd, a map would be a sixth smaller, and take nearly twice as long to write."""
 
 
 class Sink(Protocol):
@@ -93,9 +96,13 @@ class ZarrSink:
         ids: np.dtype[Any] | None,
     ) -> None:
         self._path, self._output, self._shape = path, output, target.volume.shape
-        self._ids, thick = ids, min(block[0], self._shape[0]) if ids else 1
-        largest = CHUNK_PX // (8 if thick > 16 else 4 if thick > 1 else 1)
-        depth, height, width = self._shape
+        self._ids, (depth, height, width) = ids, self._shape
+        if ids:
+            thick = min(block[0], depth)
+            largest = CHUNK_PX // (8 if thick > 16 else 4 if thick > 1 else 1)
+        else:  # Small sections share a chunk, since each file takes a while to write.
+            fitting = CHUNK_PX**2 // (height * width) or 1
+            thick, largest = math.gcd(block[0], 1 << (fitting.bit_length() - 1)), CHUNK_PX
         side = math.gcd(*block[1:])
         count = 1
         while max(height, width) >> count >= 256 and side % (SMALLEST_CHUNK_PX << count) == 0:
@@ -111,7 +118,7 @@ class ZarrSink:
                 "dtype": ids.str if ids else "|u1",
                 "fill_value": 0,
                 "dimension_separator": "/",
-                "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 0},
+                "compressor": ID_CODEC if ids else MAP_CODEC,
             }
             spec = {"driver": "zarr", "kvstore": on_disk(path / str(level)), "metadata": metadata}
             with explained(f"Cannot write {path}"):

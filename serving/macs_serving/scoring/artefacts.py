@@ -9,12 +9,11 @@ patch in thirty.
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import ndimage
 
 from macs_core.box import Box, ceil_div
-from macs_core.grid import pool_sum, repeat
+from macs_core.grid import neighbourhood_sum, pool_sum, repeat, window_sum
+from macs_core.preprocessing.prepared import Prepared
 from macs_core.preprocessing.tissue import SQUARE_PX
-from macs_core.preprocessing.view import Prepared
 from macs_core.types import Array, Mask
 from macs_serving.inference.plan import Plan
 
@@ -56,10 +55,11 @@ class Spots(NamedTuple):
         grey = piece.grey.astype(np.float32)
         down, across = (np.diff(grey, axis=a, append=grey.take([-2], a)) for a in (0, 1))
         mean, grain = (
-            ndimage.uniform_filter(pool_sum(values, STEP_PX) / STEP_PX**2, 3)
+            neighbourhood_sum(np.pad(pool_sum(values, STEP_PX), 1, "edge"))[1:-1, 1:-1]
+            / (3 * STEP_PX) ** 2
             for values in (grey, np.abs(down) + np.abs(across) + 0.5)
         )
-        imaged = ~repeat(piece.empty, SQUARE_PX // STEP_PX)[: len(mean), : mean.shape[1]]
+        imaged = ~repeat(piece.squares.empty, SQUARE_PX // STEP_PX)[: len(mean), : mean.shape[1]]
         return cls(mean, grain / np.percentile(grain, 80), imaged)
 
     def unusual(self, limits: Limits) -> Mask:
@@ -74,14 +74,12 @@ def has_artefact(plan: Plan, patch: Box) -> bool:
     resampling = plan.view.resampling
     around = patch.grow(int(MARGIN_PX * resampling), sections=1)
     around = around.snap(max(1, int(SQUARE_PX * resampling))) & plan.volume.box
-    pieces = {
-        z: Spots.of(plan.view.prepare(pixels, around.section(z)))
-        for z, pixels in zip(around.z, plan.volume.read(around), strict=True)
-    }
-    lone, reach = pieces.pop(patch.z.start).unusual(STRICT), 2 * DRIFT_PX // STEP_PX + 1
+    prepared = plan.view.prepare(plan.volume.read(around), around)
+    pieces = {z: Spots.of(prepared[n]) for n, z in enumerate(around.z)}
+    lone = pieces.pop(patch.z.start).unusual(STRICT)
     for neighbour in pieces.values():
         seen = neighbour.unusual(LENIENT) & neighbour.imaged
-        lone &= ~ndimage.maximum_filter(seen, (1, reach, reach))
+        lone &= [window_sum(kind, DRIFT_PX // STEP_PX) == 0 for kind in seen]
     rows, columns = (
         slice(int(s.start / resampling) // STEP_PX, ceil_div(int(s.stop / resampling), STEP_PX))
         for s in patch.within(around)[1:]

@@ -28,9 +28,11 @@ def write_crop(run: Run, plan: Plan, runner: Runner, patch: Patch) -> Crop:
     needed = plan.with_halo(box)
     read = Box.around([needed, around & plan.volume.box])
     pixels = plan.volume.read(read)
-    result, _ = infer(plan, runner, box, pixels[needed.within(read)][0])
+    result, _ = infer(plan, runner, box, pixels[needed.within(read)])
     blank = np.zeros(box.shape[1:], np.uint8)
-    probability, uncertainty = (result.pixels(name) if result else blank for name in CROP_OUTPUTS)
+    probability, uncertainty = (
+        result.pixels(name)[0] if result else blank for name in CROP_OUTPUTS
+    )
     crop = Crop(pixels[box.within(read)][0], (probability > 127) * np.uint8(MEMBRANE), uncertainty)
     patch.levels = result.levels() if result else plan.view.levels(patch.z)
 

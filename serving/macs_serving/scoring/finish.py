@@ -1,7 +1,8 @@
 """Completes a run folder whose scores are in place: the queue, its crops and the report."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from pathlib import Path
 
 from macs_core.defaults import AUTO
@@ -62,9 +63,26 @@ def finish_run(
     pasts = [past(volume) for volume in record.volumes]
     if earlier and not any(p.queued or p.reserved for p in pasts):
         log.warning("The excluded runs are of other volumes, so no patch is kept out.")
-    record.patches = choose(
-        grids, settings, pasts, lambda n, box: has_artefact(plan_of(record.volumes[n].name), box)
-    )
+    if choice.device != "cpu":  # A GPU would take longer to set up than the CPU takes for these.
+        choice = Choice(device="cpu", precision="float32")
+
+    @lru_cache(1)
+    def runner_for(name: str) -> Runner:
+        plan = plan_of(name)
+        # A precision that the pass has used has been checked on this tissue already.
+        tissue = plan.view.survey.windows if choice.precision == AUTO else []
+        return open_engine(plan.model, CROP_OUTPUTS, tissue, choice, threads).run
+
+    with ThreadPoolExecutor(1) as pool:
+        if len(record.volumes) == 1:  # Its graph is compiled while the queue is chosen.
+            plan_of(name := record.volumes[0].name)
+            pool.submit(runner_for, name)
+        record.patches = choose(
+            grids,
+            settings,
+            pasts,
+            lambda n, box: has_artefact(plan_of(record.volumes[n].name), box),
+        )
     if not run.queue:
         raise NoPatches(
             f"No patch of {settings.patch} px lies wholly in tissue"
@@ -78,18 +96,13 @@ def finish_run(
         written = write_crop(run, plan, runner, patch)
         return patch.rank, make_card(patch, written) if patch.rank <= MAX_CARDS else None
 
-    if choice.device != "cpu":  # A GPU would take longer to set up than the CPU takes for these.
-        choice = Choice(device="cpu", precision="float32")
     run.make_folders()
     cards: dict[int, Card] = {}
     for volume in record.volumes:
         if patches := [patch for patch in run.queue if patch.volume == volume.name]:
             plan = plan_of(volume.name)
-            # A precision that the pass has used has been checked on this tissue already.
-            tissue = plan.view.survey.windows if choice.precision == AUTO else []
-            engine = open_engine(plan.model, CROP_OUTPUTS, tissue, choice, threads)
             # In file order, so that neighbours share what has been decoded.
             patches.sort(key=lambda p: (p.z // plan.volume.chunks[0], p.y, p.x))
-            made = ordered_map(partial(crop, plan, engine.run), patches, threads)
+            made = ordered_map(partial(crop, plan, runner_for(volume.name)), patches, threads)
             cards |= {rank: card for rank, card in made if card}
     write_report(run, grids, cards)

@@ -90,4 +90,4 @@ class ScoreSink:
             store = self._store.with_transaction(transaction)
             for _ in range(len(self._pending)):
                 quadrants, values = self._pending.popleft()
-                store[:, *quadrants.slices].write(values[:, None]).result()
+                store[:, *quadrants.slices].write(values).result()

@@ -73,9 +73,9 @@ def predict_dataset(data: Dataset, model: Model, choice: Choice, whole: Survey) 
     def predict(section: Section) -> Bytes:
         plan, box = plans[id(section.volume)], section.volume.box.section(section.z)
         probability = np.zeros(box.shape[1:], np.uint8)
-        for part in box.split(plan.block_shape(plan.usual_block_px(engine.choice, threads), 1)):
+        for part in box.split(plan.block_shape(plan.usual_block_sides(engine.choice, threads), 1)):
             if result := infer(plan, engine.run, part)[0]:
-                probability[part.within(box)[1:]] = result.pixels(PROBABILITY)
+                probability[part.within(box)[1:]] = result.pixels(PROBABILITY)[0]
         return probability
 
     with progress("Evaluating", len(data.sections), "images") as advance:

@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from scipy import ndimage
 
 import macs_deploy
 from helpers import dice, predict, score, scores_of
 from macs_core.grid import neighbourhood_sum, window_sum
 from macs_core.preprocessing import tissue
-from macs_core.preprocessing.intensity import Levels, normalise
-from macs_serving.scoring.quadrants import _extremes
+from macs_core.preprocessing.intensity import Levels, byte_scaling, normalise, to_grey
+from macs_core.preprocessing.survey import survey, survey_in_memory, survey_sections, to_model_scale
+from macs_core.preprocessing.tissue import measure_squares
+from macs_core.volumes import open_volume
 
 
 def plain_square(square):
@@ -131,12 +134,43 @@ def test_normalising_bytes_by_table_equals_the_formula(stack, rows, columns, mea
     assert np.abs(normalise(image, Levels(mean, std)) - exact).max() <= 0.5 + 1e-9
 
 
-def test_extremes():
-    grey = np.random.default_rng(0).integers(0, 256, (64, 96), "u1")
-    grey[:8, :8] = 255
-    darkest, brightest, _, grain = _extremes(grey)
+@given(st.floats(0, 255), st.floats(1, 120), st.sampled_from([1, -1]))
+def test_a_graphs_float32_normalises_exactly_wherever_that_is_promised(mean, std, sign):
+    (gain,), (offset,), (exact,) = byte_scaling(np.array([mean]), np.array([sign * std]))
+    values, (gain, offset) = np.arange(256, dtype="u1"), np.float32([gain, offset])
+    fused = (values * np.float64(gain) + offset).astype("f4")
+    for greys in (values * gain + offset, fused) if exact else ():
+        assert (np.floor(greys.clip(0, 255)) == to_grey(values, mean, sign * std)).all()
+    assert not byte_scaling(np.array([100.5]), np.array([40.0]))[2]
+
+
+def test_a_squares_extremes_and_grain():
+    image = np.random.default_rng(0).integers(0, 256, (64, 96), "u1")
+    image[:8, :8] = 255
+    squares = measure_squares(image)
     for row, column in np.ndindex(2, 3):
-        rows = grey[32 * row :, 32 * column :][2:32:4, :32].astype(float)
-        means = np.floor(rows.reshape(4, 2, 4, 8).mean((1, 3)) + 0.5)
-        assert (-darkest[row, column], brightest[row, column]) == (means.min(), means.max())
-        assert grain[row, column] == np.abs(rows[:, 0::4] - rows[:, 2::4]).mean()
+        spots = image[32 * row :, 32 * column :][:32, :32].reshape(8, 4, 8, 4)[:, :3, :, :3]
+        means = spots.mean((1, 3))
+        fours = means.reshape(4, 2, 4, 2).mean((1, 3))
+        expected = fours.min(), fours.max(), np.abs(spots[..., 1].mean(1) - means).mean()
+        found = [
+            values[row, column] for values in (squares.darkest, squares.brightest, squares.grain)
+        ]
+        assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_dim_tile_in_small_sections_does_not_change_the_scale(real_data):
+    """Binned by 2, this tile is too small to get levels of its own."""
+    volume = np.stack([Image.open(p) for p in sorted(real_data.glob("domains/fib25/val/raw/*"))])
+    volume[:, :134, :134] //= 6
+    assert macs_deploy.predict(volume, "map.tif")["resampling"] == 1
+
+
+@pytest.mark.parametrize("shape", [(300, 400), (300, 1500), (1100, 1300)])
+@pytest.mark.parametrize("resampling", [1, 2])
+def test_a_section_in_memory_is_surveyed_as_one_in_its_file(shape, resampling, stack):
+    volume = open_volume(np.tile(stack[:2], (1, 4, 4))[:, : shape[0], : shape[1]])
+    whole = survey([volume], resampling)
+    images = np.stack([to_model_scale(section, resampling) for section in volume.read(volume.box)])
+    found = survey_in_memory(volume, images, measure_squares(images), whole)
+    assert found == survey_sections(volume, range(2), whole)

@@ -94,7 +94,7 @@ class TestOnOneCluster:
         Path("damaged.zarr/2.0.0").write_text("no chunk")
         run = score(["damaged.zarr", stack, stack_file], cluster="auto", workers=1)
         assert [v.name for v in run.record.volumes] == [str(stack_file)]
-        assert "at 2:3" in run.record.failed[str(Path("damaged.zarr").resolve())]
+        assert "damaged.zarr/2.0.0" in run.record.failed[str(Path("damaged.zarr").resolve())]
         assert "not arrays" in run.record.failed["<array 2>"]
 
     def test_another_program_joins_it_by_its_address(self, stack_file):

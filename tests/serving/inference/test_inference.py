@@ -16,6 +16,7 @@ from helpers import dice, places, predict, read_zarr, save_store, score, scores_
 from macs_core.box import Box
 from macs_core.models.folder import open_model
 from macs_core.models.manifest import Manifest
+from macs_core.preprocessing.prepared import Prepared
 from macs_core.preprocessing.target import Target
 from macs_core.preprocessing.view import View
 from macs_core.volumes import open_volume
@@ -65,6 +66,30 @@ def test_blocks_and_threads_do_not_show(options, pixel_size, stack):
     assert np.abs(a - b).max() <= 1
 
 
+@pytest.mark.parametrize("model", ["general", "cremi-a", "snemi3d"])
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_batches_do_not_show(model, dtype, stack, monkeypatch):
+    """Among the sections are a lost one, one of resin, one with a dim tile, and masked ones."""
+    volume = np.concatenate([stack[:, :320, n : n + 320] for n in range(0, 70, 10)]).astype(dtype)
+    volume[1], volume[6] = 0, np.random.default_rng(0).normal(150, 8, (320, 320))
+    volume[9, :192] //= 8
+    mask = np.ones(volume.shape, bool)
+    mask[13], mask[14, :100] = False, False
+    options, depths = {"model": model, "mask": mask, "pixel_size": 5}, set()
+    original = View.prepare
+    monkeypatch.setattr(View, "prepare", lambda *a: depths.add(len(a[1])) or original(*a))
+    together = score(volume, **options), predict(volume, **options)
+    assert 4 in depths
+    macs_deploy.predict(volume, "thick.zarr", **options)
+    assert (read_zarr("thick.zarr") == together[1]).all()
+
+    monkeypatch.setattr(Plan, "_fitting", lambda *_: 1)
+    run = score(volume, **options)
+    np.testing.assert_allclose(scores_of(together[0]), scores_of(run), rtol=1e-4, atol=1e-4)
+    assert run.coverage == together[0].coverage and places(run) == places(together[0])
+    assert np.abs(predict(volume, **options).astype(int) - together[1]).max() <= 1
+
+
 def plan_for(shape, stack):
     """Of a volume that takes no memory."""
     plan = Plan.of(Target.open(stack), open_model())
@@ -74,11 +99,12 @@ def plan_for(shape, stack):
 @pytest.mark.parametrize("sides", [(512, 512), (4096, 4096), (3000, 5000), (10000, 6500)])
 def test_the_blocks_of_a_long_job_all_have_a_shape_that_the_runtime_expects(sides, stack):
     plan = plan_for((1000, *sides), stack)
-    block = plan.block_shape(2048, 128)
-    reads = [plan.with_halo(box) for box in plan.volume.box.section(0).split(block)]
-    shapes = {tuple(-(-n // 16) * 16 for n in read.shape[1:]) for read in reads}
-    assert set(inference.usual_image_shapes(plan, block)) == shapes
-    assert not inference.usual_image_shapes(plan_for((1, 2000, 2000), stack), block)
+    block = plan.block_shape(plan.usual_block_sides(catalogue.Choice(device="cpu"), 2), 128)
+    reads = [plan.with_halo(box) for box in Box.of((block[0], *sides)).split(block)]
+    shapes = {(len(read.z), *(-(-n // 16) * 16 for n in read.shape[1:])) for read in reads}
+    assert block[0] == (8 if sides == (512, 512) else 1)
+    assert set(inference.usual_batch_shapes(plan, block)) == shapes
+    assert not inference.usual_batch_shapes(plan_for((1, 2000, 2000), stack), block)
 
 
 def test_a_wide_network_gets_large_blocks_only_where_its_threads_share_one():
@@ -137,7 +163,9 @@ def test_padding_lost_sections_and_resin_are_not_queued_and_change_nothing(fill,
     where = [0, 1, 3, 4, 6], slice(112, 442), slice(144, 604)
     volume[where], tissue[where] = stack, True
     queue = score(volume, k=200).queue
-    assert len(queue) >= 20
+    assert {patch.z for patch in queue} == set(where[0])
+    queue += (overlapping := score(volume, k=200, strategy="macs").queue)
+    assert len(overlapping) >= 50
     assert min(tissue[p.box.slices].mean() for p in queue) >= (0.99 if fill in (0, 255) else 0.7)
     predicted = predict(volume)
     assert not predicted[[2, 5]].any()
@@ -148,10 +176,10 @@ def test_blank_blocks_cost_no_inference(stack, monkeypatch):
     volume = np.zeros((5, 1024, 2048), "u1")
     volume[2, :330, :460] = stack[0]
     calls = []
-    original = inference.run_image
-    monkeypatch.setattr(inference, "run_image", lambda *a: calls.append(1) or original(*a))
+    original = Prepared.graph_inputs
+    monkeypatch.setattr(Prepared, "graph_inputs", lambda *a: calls.append(1) or original(*a))
     assert predict(volume, block=512)[2].any()
-    assert len(calls) <= 2
+    assert 1 <= len(calls) <= 2
 
 
 def test_brightness_that_drifts_between_sections_changes_nothing(stack):

@@ -18,7 +18,8 @@ from helpers import cli, predict, score, scores_of
 from macs_core.models import cpu
 from macs_core.models.cpu import CpuRunner
 from macs_core.models.folder import SHIPPED, open_model
-from macs_core.models.graph import PIXELS, disagreement
+from macs_core.models.graph import GAIN, OFFSET, PIXELS, disagreement, run_image
+from macs_core.preprocessing.intensity import Levels, byte_scaling, normalise
 from macs_core.runs.folder import open_run
 from macs_core.threads import gpu_count, ordered_map
 from macs_deploy import MacsError
@@ -84,14 +85,27 @@ def test_a_runner_takes_any_size_from_any_thread_and_gives_only_what_was_asked(b
         np.testing.assert_allclose(outputs["entropy"], exact({PIXELS: image})["entropy"], atol=1e-4)
 
 
+def test_a_batch_of_raw_bytes_gives_what_each_normalised_image_does(backend, stack):
+    opened, levels = engine_of(backend, ["entropy", "probability"]), [(130, 25), (90, -60), (7, 3)]
+    images, (gain, offset, exact) = stack[:3, :64, :96], byte_scaling(*np.transpose(levels) + 0.123)
+    assert exact.all()
+    scaling = {GAIN: gain, OFFSET: offset}
+    inputs = {name: values.astype("f4").reshape(3, 1, 1, 1) for name, values in scaling.items()}
+    opened.expect([images.shape])
+    together = opened.run(inputs | {PIXELS: images[:, None].copy()})
+    for n, pair in enumerate(levels):
+        alone = run_image(opened.run, normalise(images[n], Levels(*np.add(pair, 0.123))))
+        assert disagreement({name: values[n] for name, values in together.items()}, alone) < 1e-4
+
+
 def test_an_expected_shape_changes_no_result(backend, stack):
     opened = engine_of(backend, ["entropy", "probability"])
     before = opened.run(image := {PIXELS: stack[:1, None, :96, :160].copy()})
-    opened.expect([(96, 160)])
+    opened.expect([(1, 96, 160)])
     assert disagreement(opened.run(image), before) < 1e-4
 
 
-@given(st.integers(2, 20), st.integers(2, 28), st.integers(260, 330))
+@given(st.integers(2, 20), st.integers(2, 28), st.integers(325, 360))
 @settings(max_examples=8)
 def test_a_block_cut_to_fit_memory_gives_the_same_result(stack, rows, columns, limit):
     whole = CpuRunner(open_model().graph("float32"), ["entropy", "probability"], 1)
@@ -101,8 +115,10 @@ def test_a_block_cut_to_fit_memory_gives_the_same_result(stack, rows, columns, l
             raise TooLarge("Full.")
         return whole(inputs)
 
-    image = {PIXELS: stack[:1, None, : 16 * rows, : 16 * columns].copy()}
-    assert disagreement(InPieces(small, 64, 16)(image), whole(image)) < 1e-4
+    image = {PIXELS: stack[:2, None, : 16 * rows, : 16 * columns].copy()}
+    assert (
+        disagreement(InPieces(small, open_model().manifest.halo_px, 16)(image), whole(image)) < 1e-4
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="This machine has no GPU.")

@@ -46,11 +46,13 @@ def models(dataset, stack, tmp_path_factory):
         ensemble = macs_deploy.weigh(
             stack[:2], folder / "ensemble", source=sources, method="equal", pixel_size=4
         )
-    shipped = {"compact": "general", "resunet": "cremi-a", "deeplab": "snemi3d"}
+    shipped = {"slim": "general", "compact": "fib25", "resunet": "cremi-a", "deeplab": "snemi3d"}
     return {k: open_model(v) for k, v in shipped.items()} | {"unet": unet, "ensemble": ensemble}
 
 
-each_model = pytest.mark.parametrize("kind", ["compact", "resunet", "deeplab", "unet", "ensemble"])
+each_model = pytest.mark.parametrize(
+    "kind", ["slim", "compact", "resunet", "deeplab", "unet", "ensemble"]
+)
 
 
 # Timing caches do nothing in TensorRT-RTX.

@@ -6,6 +6,7 @@ import pytest
 
 import macs_deploy
 from helpers import cli, dice, predict, score
+from macs_core.models.folder import open_model
 from macs_core.preprocessing.target import Target
 from macs_core.volumes.arrays import array_volume
 from macs_deploy import MacsError
@@ -76,8 +77,10 @@ def test_a_student_starts_only_from_its_own_teacher_unless_told(stack):
 
     assert start("a", teacher="cremi-a") == "scratch"
     assert start("b", teacher="cremi-a", start="general") == "general"
+    assert start("c", teacher="general", start="fib25") == "fib25"
+    assert open_model("c").manifest.architecture == "compact"
     with pytest.raises(MacsError, match="--start"):
-        start("c", teacher="general", start="cremi-a")
+        start("d", teacher="general", start="cremi-a", arch="slim")
 
 
 def test_a_student_that_training_leads_astray_keeps_its_first_weights(stack, monkeypatch):

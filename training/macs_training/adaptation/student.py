@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from macs_core.defaults import AUTO
+from macs_core.defaults import ARCH, AUTO
 from macs_core.errors import require
 from macs_core.grid import resample
 from macs_core.models.folder import DEFAULT_MODEL, Model, ModelLike, open_model
@@ -33,7 +33,7 @@ from macs_training.data.windows import FIT_WINDOWS, sample_windows, window_dice
 from macs_training.fit import fit, pick_device
 from macs_training.losses import distillation_loss
 from macs_training.networks import Network, build, resolve_width
-from macs_training.networks.weights import Trained, load_member, load_weights
+from macs_training.networks.weights import Trained, has_network, load_member, load_weights
 from macs_training.recipe import Recipe
 
 OpenTeacher = Callable[[Sequence[Bytes]], Runner]
@@ -44,19 +44,22 @@ class Distillation:
     def __init__(
         self,
         target: Target,
-        arch: str,
+        arch: str | None,
         width: int | None,
         steps: int,
         start: ModelLike,
         seed: int,
         device: str,
     ) -> None:
-        self.target, self._arch, self._width = target, arch, resolve_width(arch, width)
         self._recipe = Recipe(steps, seed, augmentation=STUDENT_AUGMENTATION)
         self._start = str(start) if start in (AUTO, "scratch") else open_model(start)
+        if arch is None and isinstance(self._start, Model) and has_network(self._start):
+            arch, width = self._start.manifest.architecture, width or self._start.manifest.width
+        self.target, self._arch = target, arch or ARCH
+        self._width = resolve_width(self._arch, width)
         self._device = pick_device(device)
         first = self._start.identity if isinstance(self._start, Model) else self._start
-        self.key = job_key(target.key, arch, self._width, self._recipe, first)
+        self.key = job_key(target.key, self._arch, self._width, self._recipe, first)
 
     def run(self, teacher: Model, open_teacher: OpenTeacher, checkpoint: Path) -> Trained:
         target, recipe, size = self.target, self._recipe, self.target.pixel_size_nm

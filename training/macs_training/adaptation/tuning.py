@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from macs_core.progress import progress
+from macs_core.threads import ordered_map, usable_cores
 from macs_core.types import Bytes
 from macs_training.adaptation.distillation import STUDENT_AUGMENTATION
 from macs_training.adaptation.strokes import widened
@@ -85,5 +86,6 @@ def tune(
 
 def _replay(network: Network, images: Sequence[Bytes]) -> Pool:
     weight, member = np.uint8(255 * REPLAY_WEIGHT), Member(network)
-    examples = [Example(g, member.predict_bytes(g), np.full_like(g, weight)) for g in images]
+    maps = ordered_map(member.predict_bytes, images, usable_cores())
+    examples = [Example(g, p, np.full_like(g, weight)) for g, p in zip(images, maps, strict=True)]
     return Pool(examples, ZOOM, REPLAY_VARIETY)

@@ -5,7 +5,7 @@ import torch
 from macs_core.defaults import SEED
 from macs_core.errors import require, require_choice
 from macs_training.networks.base import Network
-from macs_training.networks.compact import Compact
+from macs_training.networks.compact import Compact, Slim
 from macs_training.networks.deeplab import DeepLab
 from macs_training.networks.resunet import ResUNet
 from macs_training.networks.unet import UNet
@@ -13,6 +13,7 @@ from macs_training.networks.unet import UNet
 __all__ = ["ARCHITECTURES", "Network", "build", "resolve_width"]
 
 ARCHITECTURES: dict[str, type[Compact | UNet | ResUNet | DeepLab]] = {
+    "slim": Slim,
     "compact": Compact,
     "unet": UNet,
     "resunet": ResUNet,

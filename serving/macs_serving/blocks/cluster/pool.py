@@ -1,6 +1,5 @@
 """Hands blocks to whichever worker is free, and hands them out again if that fails."""
 
-import math
 import pickle
 import queue
 import threading
@@ -128,5 +127,5 @@ class Cluster(Workers):
                     log.warning("Trying %s again. %s", batch[0].write, answer)
             raise answer
 
-        batches = in_batches(blocks, max(4, 2 * self.threads) * math.prod(shape[1:]))
+        batches = in_batches(blocks, max(4, 2 * self.threads) * task.slab_px(shape))
         return ordered_map(run, batches, BATCHES_PER_WORKER * len(self._workers))

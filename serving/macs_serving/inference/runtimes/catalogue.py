@@ -31,13 +31,15 @@ class Backend:
     """The extra that installs it."""
     auto_from_px: float = 0
     """`auto` leaves smaller volumes to others, which finish them before this one has started."""
+    batches: bool = True
+    """It takes several images at once. A TensorRT engine is built for one, of any size."""
 
     def graph(self, precision: str) -> str:
         return SYMMETRIC_INT8 if (self.runtime, precision) == ("tensorrt", "int8") else precision
 
 
 BACKENDS = (
-    Backend("tensorrt", "cuda", ("float16", "float32", "int8"), "tensorrt"),
+    Backend("tensorrt", "cuda", ("float16", "float32", "int8"), "tensorrt", batches=False),
     Backend("torch", "cuda", ("float16", "float32"), "torch", LONG_JOB_PX),
     Backend("onnxruntime", "cuda", ("float16", "float32"), "onnxruntime", LONG_JOB_PX),
     Backend("openvino", "cpu", ("int8", "float32")),

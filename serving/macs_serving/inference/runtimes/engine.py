@@ -1,6 +1,7 @@
 """Chooses a runtime and precision, and makes them prove themselves before a job relies on them."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib import import_module
 from weakref import WeakValueDictionary
@@ -11,11 +12,11 @@ from macs_core.defaults import AUTO
 from macs_core.errors import MacsError, needs_extra, require
 from macs_core.grid import pad_to
 from macs_core.models.folder import SELF_TEST, Model
-from macs_core.models.graph import PIXELS, UNCHECKED, Runner, disagreement, on_tiles, run_image
+from macs_core.models.graph import GAIN, OFFSET, PIXELS, UNCHECKED, Runner, disagreement, on_tiles
 from macs_core.progress import log
-from macs_core.types import Bytes, Tensors
+from macs_core.types import Bytes, Tensors, Triple
 from macs_serving.inference.runtimes.catalogue import Backend, Choice, Request
-from macs_serving.inference.runtimes.pieces import InPieces
+from macs_serving.inference.runtimes.pieces import InPieces, one_by_one
 
 SPOT_CHECK_WINDOWS = 8
 UNAVAILABLE = (MacsError, ImportError, OSError, RuntimeError)
@@ -31,9 +32,10 @@ class Engine:
     """A model's graph on a runtime that has proved itself."""
 
     run: Runner
+    """It takes a batch of normalised images, or of raw ones with their `SCALING`."""
     choice: Choice
-    expect: Callable[[Sequence[tuple[int, int]]], None]
-    """Tells the runtime the heights and widths that most images will have."""
+    expect: Callable[[Sequence[Triple]], None]
+    """Tells the runtime the number, height and width of the images in most batches."""
 
 
 def open_engine(
@@ -58,19 +60,27 @@ def open_engine(
     some = tissue[:: 1 + (len(tissue) - 1) // SPOT_CHECK_WINDOWS or 1]
     sample = [pad_to(window, manifest.stride_px) for window in some]
 
+    def reference(tried: Choice) -> Tensors:
+        """On the CPU, for a GPU too. Where ONNX Runtime has its turn there, OpenVINO may have
+        failed. PyTorch cannot trace two modules at once."""
+        own = (tried.runtime, tried.device) == ("onnxruntime", "cpu")
+        exact = replace(tried, precision="float32") if own else REFERENCE
+        return _maps(_open(Request(model, outputs, exact, 1)).run, sample)
+
     for backend, precision in attempts:
         tried = Choice(
             backend.runtime, backend.device if choice.device == AUTO else choice.device, precision
         )
         parity = manifest.parity[backend.graph(precision)]
         try:
-            engine = _open(Request(model, outputs, tried, threads))
+            with ThreadPoolExecutor(1) as beside:
+                right = precision != "float32" and sample and beside.submit(reference, tried)
+                engine = _open(Request(model, outputs, tried, threads))
             _check(engine, [test], expected, parity.self_test_tolerance, "the model's self-test")
-            if precision != "float32" and sample:
-                # The CPU is the reference for a GPU too, which saves building a second engine.
-                exact = replace(tried, precision="float32") if tried.device == "cpu" else REFERENCE
-                right = _maps(_open(Request(model, outputs, exact, 1)).run, sample)
-                _check(engine, sample, right, parity.tolerance, "a spot check on this volume")
+            if right:
+                _check(
+                    engine, sample, right.result(), parity.tolerance, "a spot check on this volume"
+                )
         except UNAVAILABLE as error:
             failures.append(
                 str(error) if isinstance(error, MacsError) else f"Cannot run {tried}: {error}"
@@ -84,16 +94,29 @@ def open_engine(
 
 def _open(request: Request) -> Engine:
     manifest, choice = request.model.manifest, request.choice
+    backend = choice.backends()[0]
     key = request.model.hash, tuple(request.outputs), choice, request.threads
     if (runner := _in_use.get(key)) is None:
-        with needs_extra(choice.backends()[0].extra):
+        with needs_extra(backend.extra):
             _in_use[key] = runner = import_module(f"{__package__}.{choice.runtime}").Runner(request)
-    run = (
+    run: Runner = (
         on_tiles(runner, manifest.tile_px)
         if manifest.tile_px
         else InPieces(runner, manifest.halo_px, manifest.stride_px)
     )
-    return Engine(run, choice, getattr(runner, "expect", lambda sizes: None))
+    # An imported graph may have been written for one image.
+    batches = backend.batches and not any(member.foreign for member in manifest.members)
+
+    def run_any(inputs: Tensors) -> Tensors:
+        ones = np.ones((len(inputs[PIXELS]), 1, 1, 1), np.float32)
+        inputs = {GAIN: ones, OFFSET: 0 * ones} | inputs
+        return run(inputs) if batches else one_by_one(run, inputs)
+
+    def expect(shapes: Sequence[Triple]) -> None:
+        if hasattr(runner, "expect"):
+            runner.expect([(n if batches else 1, height, width) for n, height, width in shapes])
+
+    return Engine(run_any, choice, expect)
 
 
 def _check(
@@ -124,7 +147,11 @@ def _attempts(model: Model, choice: Choice, volume_px: int) -> list[tuple[Backen
 
 
 def _maps(runner: Runner, images: Sequence[Bytes]) -> Tensors:
-    """Each output of all the images, flattened and joined."""
-    results = [run_image(runner, image) for image in images]
+    """Each output of all the images, flattened and joined. They go in inverted, for the runtime
+    to turn back, which checks its scaling too."""
+    ones = np.ones((1, 1, 1, 1), np.float32)
+    results = [
+        runner({PIXELS: ~im[None, None], GAIN: -ones, OFFSET: 255.5 * ones}) for im in images
+    ]
     names = [name for name in results[0] if name not in UNCHECKED]
     return {name: np.concatenate([r[name].ravel() for r in results]) for name in names}

@@ -1,4 +1,4 @@
-"""Smaller blocks, for a device whose memory cannot hold the whole of one."""
+"""Smaller inputs, for a runner that cannot take the whole of one."""
 
 import numpy as np
 
@@ -11,6 +11,14 @@ from macs_core.types import Array, Tensors
 
 class TooLarge(MacsError):
     """A runner cannot hold an input of this size, though it may a smaller one."""
+
+
+def one_by_one(runner: Runner, inputs: Tensors) -> Tensors:
+    """Runs a batch as single images."""
+    if (count := len(inputs[PIXELS])) == 1:
+        return runner(inputs)
+    results = [runner({name: v[n : n + 1] for name, v in inputs.items()}) for n in range(count)]
+    return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
 
 class InPieces:
@@ -26,7 +34,7 @@ class InPieces:
         axis = 2 + int(pixels.shape[3] > pixels.shape[2])
         length = pixels.shape[axis]
         middle = round_up(length // 2, self._stride_px)
-        can_cut = middle + 2 * self._halo_px < length
+        can_cut = len(pixels) > 1 or middle + 2 * self._halo_px < length
         if pixels.size < self._too_large_px or not can_cut:
             try:
                 return self._runner(inputs)
@@ -35,6 +43,8 @@ class InPieces:
                     raise
                 log.info("%s Going on with smaller blocks.", error)
                 self._too_large_px = min(self._too_large_px, pixels.size)
+        if len(pixels) > 1:
+            return one_by_one(self, inputs)
 
         def part(values: Array, start: int, stop: int) -> Array:
             return values[(*[slice(None)] * axis, slice(start, stop))]

@@ -15,7 +15,7 @@ from typing import Any
 from macs_core.box import round_up
 from macs_core.cache import cache_folder
 from macs_core.errors import MacsError, require
-from macs_core.models.graph import PIXELS
+from macs_core.models.graph import PIXELS, SCALING
 from macs_core.models.manifest import Manifest
 from macs_core.preprocessing.tissue import REACH_PX
 from macs_core.progress import log
@@ -67,6 +67,8 @@ def build_engine(trt: Any, graph: bytes, profile: Profile, timings: bytes) -> tu
     shapes = builder.create_optimization_profile()
     smallest, largest = (1, 1, *profile.smallest), (1, 1, *profile.largest)
     shapes.set_shape(PIXELS, smallest, largest, largest)
+    for name in SCALING:
+        shapes.set_shape(name, *[(1, 1, 1, 1)] * 3)
     config.add_optimization_profile(shapes)
     measured = config.create_timing_cache(timings)
     if measured is None or not config.set_timing_cache(measured, False):

@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from macs_core.errors import explained, require
 from macs_core.models.graph import Runner as Run
@@ -14,6 +14,17 @@ from macs_serving.inference.runtimes.catalogue import Request, gpu_index
 from macs_serving.inference.runtimes.pieces import TooLarge
 
 
+class _Scaled(nn.Module):
+    """A model's module, with the `SCALING` in front."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, pixels: Tensor, grey_gain: Tensor, grey_offset: Tensor) -> dict[str, Tensor]:
+        return dict(self.module((pixels * grey_gain + grey_offset).clamp(0, 255).floor()))
+
+
 class Runner:
     def __init__(self, request: Request) -> None:
         manifest, device = request.model.manifest, request.choice.device
@@ -21,7 +32,8 @@ class Runner:
             not any(member.foreign for member in manifest.members),
             f"{manifest.name} holds an imported ONNX graph, which PyTorch cannot run.",
         )
-        module = specialise(load_module(request.model), request.outputs, request.choice.precision)
+        whole = _Scaled(load_module(request.model))
+        module = specialise(whole, request.outputs, request.choice.precision)
         self._device = device
         with explained(f"PyTorch cannot use {device}"):
             module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
