@@ -8,7 +8,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from macs_core.box import Box, ceil_div
-from macs_core.grid import stacked
+from macs_core.grid import pad_to, stacked
 from macs_core.preprocessing import exposure
 from macs_core.preprocessing.exposure import Exposure
 from macs_core.preprocessing.intensity import Levels
@@ -54,7 +54,10 @@ class View:
     def prepare(self, raw: Array, box: Box) -> Prepared:
         """`raw` holds the pixels of `box`. Its sections are measured together, since on a small
         one a NumPy call costs more than the pixels do."""
-        images = stacked([to_model_scale(section, self.resampling) for section in raw])
+        if self.resampling == 1 and raw.dtype.kind != "f":
+            images = pad_to(raw, SQUARE_PX)
+        else:
+            images = stacked([to_model_scale(section, self.resampling) for section in raw])
         squares = measure_squares(images)
         # An enlarged window differs at its edges from the same part of an enlarged section.
         if box.shape[1:] == self.volume.shape[1:] and self.resampling >= 1:

@@ -99,8 +99,8 @@ class Plan:
         return depth, height, width
 
     def usual_block_sides(self, choice: Choice, threads: int) -> tuple[int, int]:
-        """Where two blocks would span a section, a light network on the CPU takes them as one, if
-        the memory allows. That saves their halos."""
+        """If the memory allows, a light network on the CPU takes whole sections, or else whole
+        rows of blocks. That saves their halos."""
         manifest, resampling = self.model.manifest, self.view.resampling
         side = min(int(block_px(manifest, choice, threads) * resampling), MAX_BLOCK_PX // 2)
         if manifest.cost > 1 or manifest.members or choice.device != "cpu":
@@ -109,11 +109,12 @@ class Plan:
         bytes_per_px = (
             manifest.width or 0
         ) / resampling**2 + HELD_COPIES * self.volume.dtype.itemsize
-        height, width = (2 * side if side < n <= 2 * side else side for n in self.volume.shape[1:])
-        options = (height, width), (side, width)
-        return next(
-            (o for o in options if math.prod(o) * bytes_per_px <= THREAD_BYTES), (side, side)
-        )
+        _, rows, columns = self.volume.shape
+        # The runtime keeps memory for each shape, so a shorter last row of blocks counts too.
+        for height, held in (round_up(rows, side), rows), (side, side + rows % side):
+            if held * columns * bytes_per_px <= THREAD_BYTES:
+                return height, round_up(columns, side)
+        return side, side
 
     def sections_at_once(self, block: Triple) -> int:
         """How many sections of such a block make one batch."""
@@ -122,7 +123,7 @@ class Plan:
     def _fitting(self, height: int, width: int) -> int:
         """As many whole sections as fill half a block, in a power of two."""
         depth, rows, columns = self.volume.shape
-        count = min(height * width // (2 * rows * columns), depth // LEAST_BATCHES)
+        count = min(min(height, width) ** 2 // (2 * rows * columns), depth // LEAST_BATCHES)
         whole = rows <= height and columns <= width and not self.sample_px
         return 1 << (count.bit_length() - 1) if count and whole else 1
 
