@@ -51,6 +51,7 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
     """int8 for the body of each network. Last layers and everything after them stay float32."""
     import nncf
     from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters, OverflowFix
+    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
     graph, floats, after = for_int8(graph), [], set[str]()
     for node in graph.graph.node:
@@ -66,8 +67,12 @@ def quantise(graph: onnx.ModelProto, calibration: Sequence[Bytes]) -> onnx.Model
             nncf.Dataset([{PIXELS: np.ascontiguousarray(g)[None, None]} for g in calibration]),
             subset_size=len(calibration),
             ignored_scope=nncf.IgnoredScope(names=floats, validate=False),
-            # Without VNNI, products of 8-bit weights overflow their 16-bit sums. 7 bits cannot.
-            advanced_parameters=AdvancedQuantizationParameters(overflow_fix=OverflowFix.ENABLE),
+            advanced_parameters=AdvancedQuantizationParameters(
+                # Without VNNI, products of 8-bit weights overflow their 16-bit sums. 7 bits cannot.
+                overflow_fix=OverflowFix.ENABLE,
+                # NNCF's own choice, the mean of the windows' maxima, clips on clear membranes.
+                activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX,
+            ),
         )
     return quantised
 

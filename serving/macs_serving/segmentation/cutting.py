@@ -138,8 +138,8 @@ class Cutting(Task[Cut]):
                 ]
                 fills = np.unique(image[::SQUARE_PX, ::SQUARE_PX][squares.empty])
                 void[z] |= beside & (np.isin(raw, fills) | ~np.isfinite(raw))
-            if mask:
-                void[z] |= np.logical_not(mask.inside(box.section(box.z[z])))
+        if mask:
+            void |= np.logical_not(mask.inside(box))
         return void if void.any() else None
 
     def keep(self, block: Block, result: Cut) -> Mapping[str, int]:

@@ -49,7 +49,7 @@ def test_a_label_that_another_editor_has_changed_is_checked_again(workspace, run
     tab = Caller(workspace.address)
     tab.open()
     tab.act("accept")
-    tifffile.memmap(run / "labels/0001.tif")[:] = np.rot90(tifffile.imread(run / "labels/0001.tif"))
+    tifffile.memmap(run / "labels/0001.tif")[:] = np.flip(tifffile.imread(run / "labels/0001.tif"))
     assert "turned or mirrored" in macs_deploy.review(run)["problems"][0]
 
 

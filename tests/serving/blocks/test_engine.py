@@ -23,7 +23,7 @@ triples = st.tuples(*[st.integers(1, 9)] * 3)
 def test_a_blocks_position_counts_the_pixels_before_it(start, size, shape):
     region, seen = Box.at(start, size), 0
     for block in BlockGrid(region, shape, lambda box: box.grow(3)):
-        for section in map(block.section, block.write.z):
+        for section in (block.sections(range(z, z + 1)) for z in block.write.z):
             assert (section.position, section.read) == (seen, section.write.grow(3))
             seen += section.write.size
     assert seen == region.size

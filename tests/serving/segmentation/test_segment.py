@@ -47,8 +47,10 @@ def vi(found, ids):
 def cubes(side):
     """Cubic voxels, with walls across every axis."""
     places = np.indices((side,) * 3).clip(4, 127)
-    places[0] += 16 * ((places[1] // 32 + places[2] // 32) % 2)  # Like bricks.
-    ids, walls = 1 + np.tensordot([16, 4, 1], places // 32, 1), (places % 32 < 4).any(0)
+    # Like bricks, so that three cells meet along an edge, as in tissue, and never four.
+    places[1] += 16 * (places[2] // 32 % 2)
+    places[0] += 16 * (places[2] // 32 % 2) + 8 * (places[1] // 32 % 2)
+    ids, walls = 1 + np.tensordot([20, 4, 1], places // 32, 1), (places % 32 < 4).any(0)
     raw = ndimage.gaussian_filter(170.0 - 110 * walls, 1) + np.random.default_rng(0).normal(
         0, 8, ids.shape
     )
