@@ -10,6 +10,8 @@ from macs_serving.quality.intervals import change
 
 LIKELY = 0.6
 """An interval of this confidence that lies on one side of 0 leaves a chance of 1 in 5."""
+LEAST_FOR_LIKELY = 3
+"""Fewer patches say too little of how patches differ for a "probably"."""
 WORTHWHILE = 0.05
 """A fall in `vi_segments`. If two rounds together surely gained less, it is time to stop."""
 
@@ -37,6 +39,8 @@ def verdict(rounds: Sequence[Errors]) -> str:
         return "levelled"
     if sure.high < 0:
         return "helped"
+    if len(after.against_labels) < LEAST_FOR_LIKELY:
+        return "unclear"
     if likely.high < 0:
         return "probably helped"
     return "probably harmed" if likely.low > 0 else "unclear"

@@ -4,11 +4,13 @@ import pytest
 
 import macs_deploy
 
+WHOLE_PATCHES = ":,:320,:448"
+
 
 @pytest.fixture(scope="session")
 def scored(stack_file, tmp_path_factory):
     out = tmp_path_factory.mktemp("scored") / "run"
-    return macs_deploy.score(stack_file, out=out, k=12, patch=128, nearby=0).path
+    return macs_deploy.score(stack_file, out=out, k=12, patch=128, nearby=0, roi=WHOLE_PATCHES).path
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ def test_labels_that_began_as_a_proposal_do_not_condemn_its_successor():
         ((0.5, 0.5, 0.5), 2, "unclear"),
         ((0.5, 0.5, 0.5), 32, "levelled"),
         ((0.8, 0.5, 0.5), 32, "unclear"),
+        ((0.3, 0.7), 1, "unclear"),
     ],
 )
 def test_advice_needs_evidence(levels, count, expected):
