@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -126,6 +128,12 @@ def training() -> None:
     sections = load_dataset(domain("vnc"), "train").sections
     pool = Pool([Example.labelled(s.grey, s.label) for s in sections])
     training_rates([pool], "cpu", {ARCH: 600})
+    print("\nBeside a job that keeps one core busy:")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            training_rates([pool], "cpu", {ARCH: 300})
+        finally:
+            busy.kill()
 
 
 def main() -> None:

@@ -103,12 +103,11 @@ class Plan:
         rows of blocks. That saves their halos."""
         manifest, resampling = self.model.manifest, self.view.resampling
         side = min(int(block_px(manifest, choice, threads) * resampling), MAX_BLOCK_PX // 2)
-        if manifest.cost > 1 or manifest.members or choice.device != "cpu":
+        if manifest.cost > 1 or manifest.members or choice.device != "cpu" or resampling != 1:
             return side, side
         # Its activations take about a byte a pixel for each channel of its width.
-        bytes_per_px = (
-            manifest.width or 0
-        ) / resampling**2 + HELD_COPIES * self.volume.dtype.itemsize
+        held_bytes = HELD_COPIES * self.volume.chunks[0] * self.volume.dtype.itemsize
+        bytes_per_px = (manifest.width or 0) + held_bytes
         _, rows, columns = self.volume.shape
         # The runtime keeps memory for each shape, so a shorter last row of blocks counts too.
         for height, held in (round_up(rows, side), rows), (side, side + rows % side):

@@ -107,6 +107,22 @@ def test_the_blocks_of_a_long_job_all_have_a_shape_that_the_runtime_expects(side
     assert not inference.usual_batch_shapes(plan_for((1, 2000, 2000), stack), block)
 
 
+@pytest.mark.parametrize(
+    ("sides", "change", "expected"),
+    [
+        ((4096, 4096), {}, (4096, 4096)),
+        ((5000, 5000), {}, (2048, 6144)),
+        ((10000, 10000), {}, (2048, 2048)),
+        ((4096, 4096), {"dtype": np.dtype("u2")}, (2048, 4096)),
+        ((4096, 4096), {"chunks": (8, 256, 256)}, (2048, 2048)),
+    ],
+)
+def test_blocks_are_joined_only_as_far_as_the_memory_allows(sides, change, expected, stack):
+    plan = plan_for((100, *sides), stack)
+    plan = replace(plan, view=View(replace(plan.volume, **change), plan.view.survey))
+    assert plan.usual_block_sides(catalogue.Choice(device="cpu"), 2) == expected
+
+
 def test_a_wide_network_gets_large_blocks_only_where_its_threads_share_one():
     wide = open_model().manifest.model_copy(update={"block_px": 512, "width": 64})
 
