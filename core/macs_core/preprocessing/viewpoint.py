@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from macs_core.box import Box
-from macs_core.errors import explained, require_choice
+from macs_core.errors import explained, needs_extra, require_choice
 from macs_core.grid import pad_to, repeat
 from macs_core.models.folder import Model, open_model
 from macs_core.models.graph import POOL_PX, PROBABILITY, VARIANCE, Runner, on_tiles, run_image
@@ -220,18 +220,17 @@ def _open_probe(model: Model) -> Runner:
 
     outputs = [name for name in (PROBABILITY, VARIANCE) if name in model.manifest.outputs]
 
-    def tried(precision: str) -> Runner:
-        runner = on_tiles(
-            CpuRunner(model.graph(precision), outputs, usable_cores()), model.manifest.tile_px
-        )
-        run_image(runner, np.zeros((model.manifest.stride_px,) * 2, np.uint8))
-        return runner
-
-    with explained(f"openvino cannot run {model.manifest.name}"):
+    graph, tile_px = model.graph("float32"), model.manifest.tile_px
+    with explained(f"Cannot run {model.manifest.name} to choose the scale and polarity"):
         try:
-            return tried("float32")
-        except RuntimeError:  # On processors without AVX2, OpenVINO can run only our int8 graphs.
-            return tried("int8")
+            runner = on_tiles(CpuRunner(graph, outputs, usable_cores()), tile_px)
+            run_image(runner, np.zeros((model.manifest.stride_px,) * 2, np.uint8))
+            return runner
+        except RuntimeError:  # Without AVX2, OpenVINO refuses float32 and gets int8 wrong.
+            with needs_extra("onnxruntime"):
+                import onnxruntime
+        session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    return on_tiles(lambda x: dict(zip(outputs, session.run(outputs, x), strict=True)), tile_px)
 
 
 def _sums(runner: Runner, stride_px: int, inverted: bool, prepared: Prepared) -> Array:
