@@ -56,7 +56,7 @@ class Showing(NamedTuple):
     """How a model did on the pieces in one view."""
 
     doubt: float
-    """Σ entropy / Σ p. It is 0.5–1.2 with dark membranes, and 1.4–2.1 with bright ones."""
+    """Σ entropy / Σ p. It is much higher if membranes are bright than if they are dark."""
     fit: float
     """The logarithm of response × outline / doubt^0.15, which peaks near the best scale.
 

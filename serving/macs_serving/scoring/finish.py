@@ -75,6 +75,7 @@ def finish_run(
 
     with ThreadPoolExecutor(1) as pool:
         if len(record.volumes) == 1:  # Its graph is compiled while the queue is chosen.
+            # The plan is made here first, so that the two threads do not each make one.
             plan_of(name := record.volumes[0].name)
             pool.submit(runner_for, name)
         record.patches = choose(

@@ -19,7 +19,7 @@ EXTREMES = ("darkest", "brightest", "smoothest", "roughest")
 DESCRIPTORS = tuple(f"descriptor{i}" for i in range(DESCRIPTOR_SIZE))
 CHANNELS = (*RANKING, *EXTREMES, *DESCRIPTORS)
 GRAIN_SCALE = 200
-"""Grain is stored in units of the section's standard deviation over this. Tissue has 5–30."""
+"""Grain is stored as this many times its ratio to the section's standard deviation."""
 
 
 def covered(axis: range, indices: range, step_px: int) -> Array:

@@ -148,7 +148,7 @@ def _attempts(model: Model, choice: Choice, volume_px: int) -> list[tuple[Backen
 
 def _maps(runner: Runner, images: Sequence[Bytes]) -> Tensors:
     """Each output of all the images, flattened and joined. They go in inverted, for the runtime
-    to turn back, which checks its scaling too."""
+    to turn back, which checks its scaling too. The extra half keeps the floor off a tie."""
     ones = np.ones((1, 1, 1, 1), np.float32)
     results = [
         runner({PIXELS: ~im[None, None], GAIN: -ones, OFFSET: 255.5 * ones}) for im in images
